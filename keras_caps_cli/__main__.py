@@ -1,0 +1,3 @@
+from keras_caps_cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module a job, each with `add_flags(parser)` and `run(flags)`."""

@@ -1,0 +1,78 @@
+"""Finds the job, reads its flags, and turns failures into one message."""
+
+import argparse
+import contextlib
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from keras_caps_cli import jobs
+from keras_caps_cli.flags import parse
+from keras_caps_cli.startup import start_backend
+from keras_caps_cli.version import VERSION
+
+JOBS = tuple(module.name for module in pkgutil.iter_modules(jobs.__path__))
+INTERRUPTED = 130
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{jobs.__name__}.{name}")
+
+
+def job_parser(name: str, prog: str | None = None) -> argparse.ArgumentParser:
+    # An abbreviation would stop working as soon as a similar flag is added.
+    parser = argparse.ArgumentParser(
+        prog=prog, description=_module(name).__doc__, allow_abbrev=False
+    )
+    _module(name).add_flags(parser)
+    return parser
+
+
+def _is_users_to_mend(error: Exception) -> bool:
+    from keras_caps.experiments import InputError
+    from tfds_builders import DataError
+
+    return isinstance(error, OSError | InputError | DataError)
+
+
+@contextlib.contextmanager
+def job(
+    name: str, argv: Sequence[str] | None = None, *, prog: str | None = None
+) -> Iterator[argparse.Namespace]:
+    """Gives the flags of the job `name`, with the backend ready for it.
+
+    Inside the block, bad input ends the process with a message and status 1, and
+    Ctrl-C with status 130.
+    """
+    flags = parse(job_parser(name, prog), sys.argv[1:] if argv is None else argv)
+    try:
+        device = start_backend(mixed_precision=getattr(flags, "mixed_precision", False))
+        print(f"Device: {device}", file=sys.stderr)
+        yield flags
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
+        raise SystemExit(INTERRUPTED) from None
+    except Exception as error:
+        if not _is_users_to_mend(error):
+            raise
+        raise SystemExit(f"error: {error}") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="keras-caps",
+        description="Trains, tunes and applies capsule networks.",
+        epilog="`keras-caps JOB --help` lists a job's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
+    choices = parser.add_subparsers(dest="job", required=True, metavar="JOB")
+    for name in JOBS:
+        summary = (_module(name).__doc__ or "").partition("\n")[0]
+        aliases = [name.replace("_", "-")] if "_" in name else []
+        choices.add_parser(name, aliases=aliases, help=summary)
+    name = parser.parse_args(words[:1]).job.replace("-", "_")
+    with job(name, words[1:], prog=f"keras-caps {name}") as flags:
+        _module(name).run(flags)
