@@ -1,0 +1,7 @@
+"""Training runs, statistics, plots and reports."""
+
+from keras_caps.experiments.errors import InputError
+
+__all__ = [
+    "InputError",
+]

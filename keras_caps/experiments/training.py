@@ -1,0 +1,212 @@
+"""Fits any compiled Keras model so that it can be killed and go on unchanged."""
+
+import contextlib
+import json
+import math
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import keras
+import numpy as np
+from tqdm import tqdm
+
+from keras_caps.experiments.errors import Diverged, InputError
+from keras_caps.experiments.run_folder import CHECKPOINT, LOGS, RunFolder
+
+History = list[dict[str, float]]
+
+
+def fit(
+    model: keras.Model,
+    batches: Callable[[int], Any],
+    *,
+    epochs: int,
+    validate: Callable[[keras.Model], Mapping[str, float]],
+    monitor: str,
+    mode: Literal["min", "max"],
+    folder: RunFolder | None = None,
+    halve_after: int | None = None,
+    stop_after: int | None = None,
+    on_best: Callable[[int], None] | None = None,
+    verbose: bool = True,
+) -> History:
+    """Trains `model`, and leaves it with the weights of its best epoch.
+
+    If the optimiser averages the weights (`use_ema`), the average is what is
+    validated and kept, while training goes on from the weights themselves.
+
+    Args:
+        model: A built and compiled model.
+        batches: Gives the batches of an epoch, counted from 0, in any form that
+            `model.fit` takes as its only argument. It must depend on nothing but
+            the epoch, for a resumed run to equal an uninterrupted one.
+        epochs: The most epochs to train for.
+        validate: Gives named validation scores of the model, after each epoch.
+        monitor: The name of the score that picks the best epoch.
+        mode: Whether the lowest or the highest `monitor` is best.
+        folder: An open run folder, for the checkpoint and TensorBoard's logs.
+        halve_after: Halve the learning rate after this many epochs with no new best.
+        stop_after: Stop after this many epochs with no new best.
+        on_best: Called with the epoch, counted from 1, whenever `model` is the best
+            so far. After a kill it may be called for the same epoch again.
+        verbose: Show progress on standard error.
+
+    Returns:
+        A row per epoch: `epoch`, `batches` so far, `learning_rate`, the training
+        `loss` and metrics, the validation scores, the wall `seconds` and
+        `cpu_seconds` of its training steps, and the `best_epoch` so far.
+    """
+    if epochs < 1:
+        raise InputError(f"`epochs` must be at least 1. Received: epochs={epochs}")
+    if not model.built:
+        raise ValueError("`fit` needs a built model: start it with a `keras.Input`.")
+    optimizer = model.optimizer
+    if not optimizer.built:
+        with getattr(model, "distribute_strategy", _NoStrategy).scope():
+            optimizer.build(model.trainable_variables)
+    # Unlike `weights`, `variables` includes the state of the dropout seeds.
+    state = [*model.variables, *optimizer.variables]
+    history, best = _resume(folder, state)
+    if history and verbose:
+        print(f"Resuming after epoch {len(history)}.", file=sys.stderr)
+
+    while len(history) < epochs and not _should_stop(history, stop_after):
+        epoch = len(history) + 1
+        watcher = _EpochWatcher(state, f"Epoch {epoch}/{epochs}", verbose)
+        row = {"epoch": epoch, "learning_rate": float(_value(optimizer.learning_rate))}
+        with contextlib.closing(watcher):
+            model.fit(batches(epoch - 1), shuffle=False, verbose=0, callbacks=[watcher])
+        row["batches"] = int(_value(optimizer.iterations))
+        scores = {name: float(score) for name, score in validate(model).items()}
+        row |= watcher.logs | scores
+
+        row["best_epoch"] = history[-1]["best_epoch"] if history else 0
+        if _is_best(row, history, monitor, mode):
+            row["best_epoch"] = epoch
+            best = [_value(variable) for variable in model.variables]
+            if on_best:
+                on_best(epoch)
+        history.append(row)
+
+        _assign(state, watcher.state)
+        stale = epoch - row["best_epoch"]
+        if halve_after and stale and stale % halve_after == 0:
+            optimizer.learning_rate = row["learning_rate"] / 2
+        if folder:
+            _save(folder, state, best, history)
+            _log(folder, row)
+        if verbose:
+            shown = "  ".join(f"{name} {row[name]:.4f}" for name in ("loss", *scores))
+            mark = "" if stale else "  best so far"
+            line = f"{watcher.title}  {row['seconds']:.1f} s  {shown}{mark}"
+            print(line, file=sys.stderr)
+
+    if not best:
+        raise Diverged(
+            f"Training diverged: the loss was {history[-1]['loss']} and {monitor} was "
+            f"{history[-1][monitor]}. Try a lower learning rate."
+        )
+    if verbose and not math.isfinite(history[-1]["loss"]):
+        print("Training diverged; keeping the best earlier epoch.", file=sys.stderr)
+    _assign(model.variables, best)
+    return history
+
+
+class _NoStrategy:
+    scope = contextlib.nullcontext
+
+
+class _EpochWatcher(keras.callbacks.Callback):
+    """Times an epoch, and takes its state before Keras swaps averaged weights in."""
+
+    def __init__(self, variables: Sequence[Any], title: str, verbose: bool) -> None:
+        super().__init__()
+        self.variables = variables
+        self.title = title
+        self.bar = tqdm(
+            desc=title, unit="batch", leave=False, disable=None if verbose else True
+        )
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.bar.total = self.params["steps"]
+        self.started = time.perf_counter(), time.process_time()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.bar.update(min(batch + 1, self.bar.total or math.inf) - self.bar.n)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.logs = {name: float(value) for name, value in logs.items()}
+        self.logs["seconds"] = time.perf_counter() - self.started[0]
+        self.logs["cpu_seconds"] = time.process_time() - self.started[1]
+        self.state = [_value(variable) for variable in self.variables]
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+def _value(variable: Any) -> np.ndarray:
+    return np.array(keras.ops.convert_to_numpy(variable))
+
+
+def _assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def _is_best(row: dict[str, float], history: History, monitor: str, mode: str) -> bool:
+    if not (math.isfinite(row["loss"]) and math.isfinite(row[monitor])):
+        return False
+    if not row["best_epoch"]:
+        return True
+    gain = row[monitor] - history[int(row["best_epoch"]) - 1][monitor]
+    return gain > 0 if mode == "max" else gain < 0
+
+
+def _should_stop(history: History, stop_after: int | None) -> bool:
+    if not history:
+        return False
+    last = history[-1]
+    stale = last["epoch"] - last["best_epoch"]
+    return not math.isfinite(last["loss"]) or stale >= (stop_after or math.inf)
+
+
+def _save(
+    folder: RunFolder, state: Sequence[Any], best: list[np.ndarray], history: History
+) -> None:
+    # One file, so that a kill cannot leave its parts from different epochs.
+    arrays: dict[str, Any] = {"history": json.dumps(history)}
+    arrays |= {f"state_{i}": _value(variable) for i, variable in enumerate(state)}
+    arrays |= {f"best_{i}": value for i, value in enumerate(best)}
+    with folder.writing(CHECKPOINT) as path:
+        np.savez(path, **arrays)
+
+
+def _resume(
+    folder: RunFolder | None, state: Sequence[Any]
+) -> tuple[History, list[np.ndarray]]:
+    if folder is None or not folder.claim(CHECKPOINT).exists():
+        return [], []
+    path = folder.claim(CHECKPOINT)
+    try:
+        with np.load(path) as saved:
+            _assign(state, [saved[name] for name in saved if name.startswith("state")])
+            best = [saved[name] for name in saved if name.startswith("best")]
+            return json.loads(saved["history"].item()), best
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is damaged, or belongs to another network. "
+            "Delete it to train from the start."
+        ) from error
+
+
+def _log(folder: RunFolder, row: dict[str, float]) -> None:
+    # TensorBoard's own writer works on every backend, but is slow to import.
+    from tensorboard.summary import Writer
+
+    with contextlib.closing(Writer(str(folder.claim(LOGS)))) as writer:
+        for name, value in row.items():
+            if name != "epoch":
+                writer.add_scalar(name, value, step=int(row["epoch"]))
