@@ -1,0 +1,218 @@
+"""A CSV or Parquet table, read whole or as a stream of rows."""
+
+import collections
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from tfds_builders.errors import DataError
+from tfds_builders.reading import delimited
+from tfds_builders.reading.dates import Dates
+from tfds_builders.reading.delimited import Block, Layout, column_key
+from tfds_builders.reading.files import File
+from tfds_builders.reading.rows import Rows
+
+# One line of a full sheet is the header.
+SPREADSHEET_ROWS = 2**20 - 1
+MAX_WHOLE_BYTES = 1 << 30
+_PARQUET_BATCH_ROWS = 1 << 17
+# Beyond this, the one thread that reads and unpacks the file is the bottleneck.
+_MAX_THREADS = 4
+
+Result = TypeVar("Result")
+# A function that parses some rows, and the bytes read from disk by then.
+_Piece = tuple[Callable[[], Rows], int]
+
+
+def _is_parquet(file: File) -> bool:
+    with file.open_raw() as raw:
+        return raw.read(4) == b"PAR1"
+
+
+@contextlib.contextmanager
+def _parquet(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
+    with file.open_raw() as raw:
+        try:
+            yield pyarrow.parquet.ParquetFile(
+                raw, pre_buffer=False, buffer_size=1 << 20
+            )
+        except pa.ArrowException:
+            raise EOFError from None
+
+
+def _layout(file: File, keys: Sequence[str]) -> Layout:
+    if not _is_parquet(file):
+        return delimited.find_header(file, keys)
+    with _parquet(file) as parquet:
+        return Layout(tuple(map(column_key, parquet.schema_arrow.names)))
+
+
+def has_column(file: File, column: str) -> bool:
+    """Tells whether `file` is a readable table with that column."""
+    try:
+        return column_key(column) in _layout(file, [column_key(column)]).names
+    except DataError:
+        return False
+
+
+def _thread_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    return min(os.cpu_count() or 1, _MAX_THREADS)
+
+
+class Table:
+    """The named columns of a file. Checks the header at once, and the rows as read."""
+
+    def __init__(
+        self,
+        file: File,
+        columns: Sequence[str],
+        *,
+        optional: Sequence[str] = (),
+        has_header: bool = True,
+    ) -> None:
+        self.file = file
+        keys = list(map(column_key, columns))
+        self._is_parquet = _is_parquet(file)
+        if has_header or self._is_parquet:
+            self._layout = _layout(file, keys)
+        else:
+            self._layout = delimited.find_first_record(file, keys)
+        names = self._layout.names
+        if missing := [name for name in columns if column_key(name) not in names]:
+            raise DataError(
+                f"{file} has no column {', '.join(missing)}."
+                + (" Is its header line missing?" if missing == list(columns) else "")
+            )
+        for name in (*columns, *optional):
+            if names.count(column_key(name)) > 1:
+                raise DataError(f"{file} has the column {name} twice.")
+        self._keys = keys + [key for key in map(column_key, optional) if key in names]
+        self._day_first: dict[str, bool] = {}
+
+    def read(self, *, may_be_empty: bool = False) -> Rows:
+        """Gives all the rows at once."""
+        rows = self._whole_parquet() if self._is_parquet else self._whole_csv()
+        if len(rows) or not may_be_empty:
+            self._check_count(len(rows))
+        return rows
+
+    def map(
+        self, work: Callable[[Rows], Result], advance: Callable[[int], object]
+    ) -> Iterator[Result]:
+        """Streams the table through `work`, on several threads and in order.
+
+        `advance` is told of the bytes read from disk.
+        """
+
+        def parse_and_work(parse: Callable[[], Rows]) -> tuple[int, Result]:
+            rows = parse()
+            return len(rows), work(rows)
+
+        threads = _thread_count()
+        pending: collections.deque[Future[tuple[int, Result]]] = collections.deque()
+        row_count = bytes_read = 0
+
+        def finish(leaving: int) -> Iterator[Result]:
+            nonlocal row_count
+            while len(pending) > leaving:
+                count, result = pending.popleft().result()
+                row_count += count
+                yield result
+
+        with ThreadPoolExecutor(threads) as pool:
+            for parse, position in self._pieces():
+                pending.append(pool.submit(parse_and_work, parse))
+                advance(position - bytes_read)
+                bytes_read = position
+                yield from finish(leaving=2 * threads)
+            yield from finish(leaving=0)
+        self._check_count(row_count)
+
+    def _check_count(self, count: int) -> None:
+        if count == 0:
+            raise DataError(f"{self.file} has a header and no rows.")
+        if count == SPREADSHEET_ROWS:
+            raise DataError(
+                f"{self.file} has exactly the {count + 1:,} lines that a spreadsheet "
+                "holds, so the rest was cut off. Use the original file."
+            )
+
+    def _pieces(self) -> Generator[_Piece, None, None]:
+        if self._is_parquet:
+            yield from self._parquet_pieces()
+            return
+        with self.file.open() as (stream, position):
+            for block in delimited.blocks(self.file, self._layout, stream):
+                yield functools.partial(self._csv_rows, block), position()
+
+    def _whole_csv(self) -> Rows:
+        parts, size, lines = [], 0, 0
+        with self.file.open() as (stream, _):
+            for block in delimited.blocks(self.file, self._layout, stream):
+                parts.append(block.data)
+                size, lines = size + len(block.data), lines + block.line_count
+                if size > MAX_WHOLE_BYTES:
+                    raise DataError(f"{self.file} is beyond the limit of 1 GiB.")
+        data = b"".join(parts) or b"\n"
+        whole = Block(self.file, self._layout, data, self._layout.line, lines)
+        return self._csv_rows(whole)
+
+    def _csv_rows(self, block: Block) -> Rows:
+        return Rows(
+            self.file,
+            block.parse(self._keys),
+            lambda row: f"line {block.line_of(row)}",
+            self._day_comes_first,
+            self._layout.delimiter,
+        ).without_blanks()
+
+    def _stored_names(self, parquet: pyarrow.parquet.ParquetFile) -> list[str]:
+        stored = dict(zip(self._layout.names, parquet.schema_arrow.names, strict=True))
+        return [stored[key] for key in self._keys]
+
+    def _whole_parquet(self) -> Rows:
+        with _parquet(self.file) as parquet:
+            cells = parquet.read(self._stored_names(parquet), use_threads=False)
+        return self._parquet_rows(cells, 0)
+
+    def _parquet_pieces(self) -> Iterator[_Piece]:
+        with _parquet(self.file) as parquet:
+            size, done = self.file.path.stat().st_size, 0
+            for batch in parquet.iter_batches(
+                _PARQUET_BATCH_ROWS,
+                columns=self._stored_names(parquet),
+                use_threads=False,
+            ):
+                parse = functools.partial(self._parquet_rows, pa.table(batch), done)
+                done += len(batch)
+                yield parse, size * done // max(parquet.metadata.num_rows, 1)
+
+    def _parquet_rows(self, cells: pa.Table, rows_before: int) -> Rows:
+        return Rows(
+            self.file,
+            cells.rename_columns(list(map(column_key, cells.column_names))),
+            lambda row: f"row {rows_before + row + 1}",
+            self._day_comes_first,
+        ).without_blanks()
+
+    def _day_comes_first(self, column: str) -> bool:
+        """Looks through the column for a date that settles the order."""
+        if column in self._day_first:
+            return self._day_first[column]
+        with contextlib.closing(self._pieces()) as pieces:
+            for parse, _ in pieces:
+                order = Dates.split(parse().trimmed(column).unique()).day_comes_first()
+                if order is not None:
+                    return self._day_first.setdefault(column, order)
+        raise DataError(
+            f"{self.file}, column {column}: the dates are ambiguous, since none shows "
+            "whether the day or the month comes first. Export them as YYYY-MM-DD."
+        )

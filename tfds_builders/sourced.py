@@ -1,0 +1,185 @@
+"""A TFDS builder whose prepared data belongs to the files it was made from."""
+
+import abc
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow_datasets as tfds
+
+from tfds_builders.account import SPLITS, format_account
+from tfds_builders.errors import DataError
+from tfds_builders.reading.files import File
+
+# Larger files are told apart by their size and times, so that reuse stays quick.
+_MAX_HASHED_BYTES = 16 << 20
+
+PathLike = str | os.PathLike[str]
+Examples = Iterator[tuple[str, dict[str, Any]]]
+
+
+def _fingerprint(paths: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with File(path).open_raw() as raw:
+            status = os.fstat(raw.fileno())
+            digest.update(os.fsencode(os.path.realpath(path)))
+            digest.update(f"\0{status.st_size}\0".encode())
+            if status.st_size <= _MAX_HASHED_BYTES:
+                digest.update(raw.read())
+            else:
+                digest.update(f"{status.st_mtime_ns} {status.st_ctime_ns}".encode())
+    return digest.hexdigest()[:16]
+
+
+def _write_failure(error: BaseException | None) -> str | None:
+    """Finds a failed write beneath the errors in which TFDS wraps it."""
+    failure = None
+    while error is not None:
+        if isinstance(error, OSError):
+            failure = error.strerror or str(error)
+        elif hasattr(error, "error_code"):  # TensorFlow's own file errors.
+            failure = getattr(error, "message", "").rpartition("; ")[2]
+        error = error.__cause__
+    return failure
+
+
+class LocalInfo(tfds.core.DatasetInfo):
+    def initialize_from_bucket(self) -> None:
+        """Does nothing: Google's bucket does not have these datasets."""
+
+
+class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    """Keeps one prepared copy for each state of the source files.
+
+    TFDS knows a dataset by name and version alone, and would serve old data for a new
+    folder. Here the copy lies in `<name>/<config>/from-<fingerprint>/<version>`, and
+    `download_and_prepare` picks it, since only that call is told the `manual_dir`.
+    """
+
+    def __init__(self, *, source: PathLike | None = None, **kwargs: Any) -> None:
+        self._source = source
+        self._prepared_dir: Path | None = None
+        self.was_reused = False
+        super().__init__(**kwargs)
+        self._original_state["source"] = source
+
+    @abc.abstractmethod
+    def _locate(
+        self, folder: Path, downloads: Path, *, is_default: bool
+    ) -> Sequence[Path]:
+        """Finds and remembers the files to read, and gives all of them."""
+
+    @abc.abstractmethod
+    def _read(self) -> Mapping[str, Examples]:
+        """Gives each split's examples."""
+
+    @abc.abstractmethod
+    def _metadata(self) -> dict[str, Any]:
+        """Gives the metadata, once every example has been read."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "prepared_dir": self._prepared_dir}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state["prepared_dir"]:
+            self._move_to(state["prepared_dir"])
+
+    @property
+    def info(self) -> tfds.core.DatasetInfo:
+        # TFDS's own cache could not be dropped when the folder changes.
+        if "_current_info" not in vars(self):
+            self._current_info = self._info()
+        return self._current_info
+
+    def _move_to(self, prepared_dir: Path) -> None:
+        self._prepared_dir, self._data_dir = prepared_dir, str(prepared_dir)
+        file_format = self.info.file_format
+        del self._current_info
+        if not prepared_dir.exists():
+            self.info.set_file_format(file_format)
+            return
+        try:
+            self.info.read_from_directory(prepared_dir)
+        except (OSError, ValueError, RuntimeError):
+            raise DataError(
+                f"The prepared dataset in {prepared_dir} is damaged. Delete that "
+                "folder, and it is built again."
+            ) from None
+
+    def is_prepared(self) -> bool:
+        return self._prepared_dir is not None and self._prepared_dir.exists()
+
+    def download_and_prepare(
+        self,
+        *,
+        download_dir: PathLike | None = None,
+        download_config: tfds.download.DownloadConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        config = download_config or tfds.download.DownloadConfig()
+        root = Path(self.data_dir_root)
+        downloads = Path(download_dir or root / "downloads")
+        given = self._source if self._source is not None else config.manual_dir
+        folder = downloads / "manual" if given is None else Path(given)
+        files = self._locate(folder, downloads, is_default=given is None)
+        copy = f"from-{_fingerprint(files)}"
+        if config.max_examples_per_split is not None:
+            copy += f"-first-{config.max_examples_per_split}"
+        home = root / self.name / (self.builder_config_name or "")
+        target = home / copy / str(self.version)
+        self._move_to(target)
+        self.was_reused = target.exists() and not config.download_mode.overwrite_dataset
+        if self.was_reused:
+            return
+        try:
+            super().download_and_prepare(
+                download_dir=download_dir,
+                download_config=dataclasses.replace(config, try_download_gcs=False),
+                **kwargs,
+            )
+        except DataError:
+            raise
+        except Exception as error:
+            if (failure := _write_failure(error)) is None:
+                raise
+            if not target.exists():
+                raise DataError(
+                    f"The dataset could not be written to {root}: {failure}. Make "
+                    "room there, or set TFDS_DATA_DIR to another folder."
+                ) from None
+            self._move_to(target)  # Another process finished the same build first.
+
+    def _split_generators(self, dl_manager: Any) -> Mapping[str, Examples]:
+        return self._read()
+
+    def _generate_examples(self, examples: Examples) -> Examples:
+        return examples
+
+    def _download_and_prepare(self, dl_manager: Any, download_config: Any) -> None:
+        super()._download_and_prepare(dl_manager, download_config)
+        self.info.metadata.update(self._metadata())
+        text = format_account(self.info.metadata["account"])
+        Path(self.data_dir, "account.txt").write_text(
+            text + "\n", encoding="utf-8", errors="replace"
+        )
+
+    def _should_cache_ds(self, *args: Any, **kwargs: Any) -> bool:
+        # TFDS judges by the packed size, and would cache ten times as much.
+        return False
+
+    def _log_download_bytes(self) -> None:
+        """Says nothing: TFDS would announce a download of unknown size."""
+
+    def _log_download_done(self) -> None:
+        print(format_account(self.info.metadata["account"]), end="\n\n")
+
+
+def refuse_empty_splits(sizes: Mapping[str, int], cause: str) -> None:
+    for split in SPLITS:
+        if not sizes.get(split):
+            raise DataError(f"The {split} split would have no stays. {cause}")
