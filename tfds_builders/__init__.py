@@ -1,7 +1,15 @@
 """TensorFlow Datasets builders. Importing this package registers them."""
 
-from tfds_builders import physionet2012
+from tfds_builders import mimic3_phenotyping, physionet2012
 from tfds_builders.account import format_account
 from tfds_builders.errors import DataError, DataWarning
+from tfds_builders.new_stays import read_stays
 
-__all__ = ["DataError", "DataWarning", "format_account", "physionet2012"]
+__all__ = [
+    "DataError",
+    "DataWarning",
+    "format_account",
+    "mimic3_phenotyping",
+    "physionet2012",
+    "read_stays",
+]

@@ -1,0 +1,1 @@
+"""A simulated cohort in MIMIC-III's schema. It holds no real patient."""
