@@ -1,0 +1,54 @@
+"""The layers. Each is also a name of `keras_caps` itself."""
+
+from keras_caps.layers.agglomerative_routing import AgglomerativeRouting
+from keras_caps.layers.capsule_activation import CapsuleActivation
+from keras_caps.layers.capsule_dropout import CapsuleDropout
+from keras_caps.layers.capsule_pose import CapsulePose
+from keras_caps.layers.class_capsule import ClassCapsule
+from keras_caps.layers.conv_capsule import ConvCapsule1D, ConvCapsule2D
+from keras_caps.layers.dynamic_routing import DynamicRouting
+from keras_caps.layers.em_routing import EMRouting
+from keras_caps.layers.flatten_capsules import FlattenCapsules
+from keras_caps.layers.linear_transform import LinearTransform
+from keras_caps.layers.matrix_transform import MatrixTransform
+from keras_caps.layers.primary_capsule import PrimaryCapsule
+from keras_caps.layers.primary_conv_capsule import (
+    PrimaryConvCapsule1D,
+    PrimaryConvCapsule2D,
+)
+from keras_caps.layers.residual_transform import ResidualTransform
+from keras_caps.layers.routing import Routing
+from keras_caps.layers.select_capsule import SelectCapsule
+from keras_caps.layers.spectral_capsule import SpectralCapsule
+from keras_caps.layers.spread_margin import SpreadMargin
+
+ROUTINGS: dict[str, type[Routing]] = {
+    "spectral": SpectralCapsule,
+    "em": EMRouting,
+    "dynamic": DynamicRouting,
+    "agglomerative": AgglomerativeRouting,
+}
+
+__all__ = [
+    "ROUTINGS",
+    "AgglomerativeRouting",
+    "CapsuleActivation",
+    "CapsuleDropout",
+    "CapsulePose",
+    "ClassCapsule",
+    "ConvCapsule1D",
+    "ConvCapsule2D",
+    "DynamicRouting",
+    "EMRouting",
+    "FlattenCapsules",
+    "LinearTransform",
+    "MatrixTransform",
+    "PrimaryCapsule",
+    "PrimaryConvCapsule1D",
+    "PrimaryConvCapsule2D",
+    "ResidualTransform",
+    "Routing",
+    "SelectCapsule",
+    "SpectralCapsule",
+    "SpreadMargin",
+]

@@ -1,0 +1,131 @@
+"""What every layer here shares: its configuration and its weights' options."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+import keras
+from keras import ops
+
+from keras_caps.ops.backend import Tensor
+from keras_caps.ops.vectors import routing_dtype
+
+_Class = TypeVar("_Class", bound=type)
+_OPTION_KINDS: dict[str, Any] = {
+    "initializer": keras.initializers,
+    "regularizer": keras.regularizers,
+    "constraint": keras.constraints,
+}
+
+
+def saveable(cls: _Class) -> _Class:
+    register: Callable[[_Class], _Class] = keras.saving.register_keras_serializable(
+        "keras_caps"
+    )
+    return register(cls)
+
+
+def normal(variance: float) -> keras.initializers.Initializer:
+    return keras.initializers.RandomNormal(stddev=math.sqrt(variance))
+
+
+def _fan(mode: str, rows: int, columns: int) -> float:
+    return {"fan_in": rows, "fan_out": columns}.get(mode, (rows + columns) / 2)
+
+
+class CapsuleLayer(keras.layers.Layer):
+    """Computes in float32 or wider, and gives results in the policy's dtype."""
+
+    # The attributes that `get_config` stores, beside the weights' options.
+    _arguments: tuple[str, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
+        self._option_names: tuple[str, ...] = ()
+
+    @property
+    def _wide_dtype(self) -> str:
+        return routing_dtype(self.compute_dtype)
+
+    def _wide(self, x: Tensor) -> Tensor:
+        return ops.cast(ops.convert_to_tensor(x), self._wide_dtype)
+
+    def _narrow(self, *results: Tensor) -> tuple[Tensor, ...]:
+        return tuple(ops.cast(x, self.compute_dtype) for x in results)
+
+    def _set_weight_options(
+        self, group: str, initializer: Any, regularizer: Any, constraint: Any
+    ) -> None:
+        """Sets the attributes `<group>_initializer` and so on."""
+        values = initializer, regularizer, constraint
+        for (kind, module), value in zip(_OPTION_KINDS.items(), values, strict=True):
+            setattr(self, f"{group}_{kind}", module.get(value))
+            self._option_names += (f"{group}_{kind}",)
+
+    def _weight_options(self, *groups: str) -> dict[str, Any]:
+        return {
+            name: getattr(self, name)
+            for name in self._option_names
+            if name.rpartition("_")[0] in groups
+        }
+
+    def _add_weight_of(
+        self, group: str, name: str, shape: Sequence[int], initializer: Any = None
+    ) -> keras.Variable:
+        return self.add_weight(
+            name=name,
+            shape=tuple(shape),
+            initializer=initializer or getattr(self, f"{group}_initializer"),
+            regularizer=getattr(self, f"{group}_regularizer"),
+            constraint=getattr(self, f"{group}_constraint"),
+            autocast=False,
+        )
+
+    def _add_matrices(
+        self, name: str, shape: Sequence[int], rows_axis: int, default: Any
+    ) -> keras.Variable:
+        """Adds a kernel that is a stack of matrices, over `rows_axis` and the last.
+
+        Keras's initialisers would take the other axes for a convolution's receptive
+        field and make the values far too small, so they are scaled for one matrix.
+        """
+        initializer = self.kernel_initializer or default
+        rows, columns = shape[rows_axis], shape[-1]
+        stack = [size for axis, size in enumerate(shape[:-1]) if axis != rows_axis]
+
+        def initialize(shape: Sequence[int], dtype: str) -> Tensor:
+            if isinstance(initializer, keras.initializers.Identity):
+                matrices = initializer((rows, columns), dtype=dtype)
+                matrices = ops.broadcast_to(matrices, (*stack, rows, columns))
+                return ops.moveaxis(matrices, -2, rows_axis)
+            values = initializer(shape, dtype=dtype)
+            if isinstance(initializer, keras.initializers.VarianceScaling):
+                seen = _fan(initializer.mode, *shape[-2:]) * math.prod(shape[:-2])
+                return values * math.sqrt(seen / _fan(initializer.mode, rows, columns))
+            return values
+
+        return self._add_weight_of("kernel", name, shape, initialize)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        for name in self._arguments:
+            value = getattr(self, name)
+            config[name] = (
+                value
+                if isinstance(value, tuple)
+                else keras.saving.serialize_keras_object(value)
+            )
+        for name in self._option_names:
+            value, module = getattr(self, name), _OPTION_KINDS[name.rpartition("_")[2]]
+            config[name] = None if value is None else module.serialize(value)
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        objects = {
+            name: keras.saving.deserialize_keras_object(value)
+            for name, value in config.items()
+            if name in cls._arguments and isinstance(value, dict)
+        }
+        return cls(**{**config, **objects})

@@ -1,0 +1,64 @@
+import math
+from typing import Any
+
+from keras_caps.layers.base import saveable
+from keras_caps.layers.routing import IterativeRouting
+from keras_caps.ops import checks
+from keras_caps.ops.dynamic import Dynamic
+
+
+@saveable
+class DynamicRouting(IterativeRouting):
+    """Routing by agreement, as in CapsNet.
+
+    With `s` the coupled sum of a parent's votes, the pose is `s / |s|` and the
+    activation `|s|^2 / (1 + |s|^2)`. Their product is the paper's squashed vector.
+
+    Args:
+        num_capsules: The number of parents.
+        capsule_dim: The size of a parent's pose.
+        iterations: Rounds of routing. The first has uniform couplings.
+        kl_weight: Alpha in Equation 1 of Wang and Liu: how strongly the couplings are
+            held to those of the round before. 1 is the original algorithm.
+        return_couplings: Return the last couplings too, `[batch, parents, children]`.
+        **kwargs: See `Routing`, which also gives the shapes. The transform is linear
+            by default.
+
+    Example:
+
+    >>> layer = keras_caps.DynamicRouting(10, 16, return_couplings=True)
+    >>> pose, activation, couplings = layer(np.ones((2, 32, 8)))
+    >>> tuple(couplings.shape)
+    (2, 10, 32)
+
+    Reference:
+        Sabour, Frosst and Hinton, 2017: Dynamic routing between capsules.
+    """
+
+    _arguments = (*IterativeRouting._arguments, "kl_weight")
+    _pools = True
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        *,
+        iterations: int = 3,
+        kl_weight: float = 1.0,
+        return_couplings: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+        )
+        self.kl_weight = checks.positive_number("kl_weight", kl_weight)
+
+    def _algorithm(self) -> Dynamic:
+        return Dynamic(self.iterations, self.kl_weight)
+
+    def _vote_gain(self, children: int | None, child_dim: int) -> float:
+        # Squashing squares a short vector, so a stack dies unless each layer's sum of
+        # votes starts about as long as a child's pose.
+        if children is None:
+            return 1.0
+        return self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))

@@ -1,0 +1,86 @@
+from typing import Any
+
+import keras
+
+from keras_caps.layers import annealing
+from keras_caps.layers.base import saveable
+from keras_caps.layers.routing import Routing
+from keras_caps.ops import checks
+from keras_caps.ops.backend import Tensors
+from keras_caps.ops.spectral import SOLVERS, Spectral
+
+
+@saveable
+class SpectralCapsule(Routing):
+    """A parent is active when its votes lie along one line, which is its pose.
+
+    With `Y` the matrix of a parent's votes, each weighted by its child's activation,
+    the pose is the top right singular vector of `Y`, and the activation is
+    `sigmoid(eta * (s1^2 / sum(s^2) - b))`. Each parent learns its own `b`.
+
+    Args:
+        num_capsules: The number of parents.
+        capsule_dim: The size of a parent's pose.
+        solver: `"auto"` finds only the top singular vector. `"svd"` gives the same
+            by the backend's full decomposition, several times slower.
+        eta: The sharpness of the activation: a number or a Keras schedule. By
+            default it rises linearly from 10 to 20 over 2,000 training steps.
+        transform: See `Routing`.
+        threshold_initializer: For `b`. By default, 0.25.
+        threshold_regularizer: For `b`.
+        threshold_constraint: For `b`.
+        **kwargs: See `Routing`, which also gives the shapes.
+
+    Example:
+
+    >>> pose, activation = keras_caps.SpectralCapsule(25, 15)(np.ones((2, 32, 15)))
+    >>> tuple(pose.shape), tuple(activation.shape)
+    ((2, 25, 15), (2, 25))
+
+    Reference:
+        Bahadori, 2018: Spectral capsule networks.
+    """
+
+    _arguments = (*Routing._arguments, "solver", "eta")
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        *,
+        solver: str = "auto",
+        eta: annealing.Annealed | None = None,
+        transform: str | keras.layers.Layer = "residual",
+        threshold_initializer: Any = None,
+        threshold_regularizer: Any = None,
+        threshold_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_capsules, capsule_dim, transform=transform, **kwargs)
+        self.solver = checks.one_of("solver", solver, SOLVERS)
+        if eta is None:
+            eta = keras.optimizers.schedules.PolynomialDecay(10.0, 2000, 20.0)
+        self.eta = annealing.check_annealed("eta", eta)
+        self._set_weight_options(
+            "threshold",
+            threshold_initializer or keras.initializers.Constant(0.25),
+            threshold_regularizer,
+            threshold_constraint,
+        )
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self.threshold = self._add_weight_of(
+            "threshold", "threshold", (self.num_capsules,)
+        )
+        self.step = annealing.add_step_counter(self)
+
+    def _algorithm(self) -> Spectral:
+        return Spectral(self.solver)
+
+    def _settings(self, training: bool | None) -> Tensors:
+        return self._wide(self.threshold), annealing.advance(self, self.eta, training)
+
+    def _compiles_well(self) -> bool:
+        # XLA's own SVD is some twenty times slower than TensorFlow's.
+        return self.solver != "svd"

@@ -1,0 +1,81 @@
+"""What the built-in transforms share."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_caps.layers import capsules
+from keras_caps.layers.base import CapsuleLayer
+from keras_caps.ops import checks
+from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.transforms import VoteFunction
+from keras_caps.ops.votes import batch_last
+
+
+class Transform(CapsuleLayer):
+    """Weights with the children as first axis, and a pure function that uses them."""
+
+    _arguments: tuple[str, ...] = ("num_capsules", "capsule_dim", "shared")
+    _vote: VoteFunction
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        *,
+        shared: bool = False,
+        kernel_initializer: Any = None,
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_capsules = checks.positive_int("num_capsules", num_capsules)
+        self.capsule_dim = checks.positive_int("capsule_dim", capsule_dim)
+        self.shared = checks.one_of("shared", shared, (True, False))
+        self._set_weight_options(
+            "kernel", kernel_initializer, kernel_regularizer, kernel_constraint
+        )
+        # The routing layer that owns this one may want larger or smaller votes.
+        self._gain = 1.0
+
+    def build(self, input_shape: Any) -> None:
+        (_, children, child_dim), _ = capsules.check_capsules(self, input_shape, 0)
+        if not self.shared and not isinstance(children, int):
+            raise ValueError(
+                f"{type(self).__name__} expects a known number of children, unless it "
+                "is shared between them: pass `shared=True`, or to a routing layer "
+                f"`share_transform=True`. Received: input_shape={input_shape}"
+            )
+        self._built_for = (None if self.shared else children, child_dim)
+        self._build(1 if self.shared else children, child_dim)
+
+    def _build(self, children: int, child_dim: int) -> None:
+        raise NotImplementedError
+
+    def _own_weights(self, normalize: bool) -> Tensors:
+        raise NotImplementedError
+
+    def _weights_for(self, children: int, child_dim: int, normalize: bool) -> Tensors:
+        """`normalize` asks for a Frobenius norm of 1, where the transform has one."""
+        capsules.check_unchanged(
+            self, "children, dim", self._built_for, (children, child_dim)
+        )
+        weights = self._own_weights(normalize)
+        if self.shared:
+            return tuple(ops.broadcast_to(w, (children, *w.shape[1:])) for w in weights)
+        return weights
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensors:
+        capsules.check_capsules(self, capsules.shapes_of(inputs), 0)
+        pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
+        weights = self._weights_for(ops.shape(pose)[1], pose.shape[2], normalize=False)
+        votes = self._vote(batch_last(pose, 2), *weights)
+        return self._narrow(ops.transpose(votes, (3, 1, 0, 2)), activation)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
+        return None
+
+    def compute_output_shape(self, input_shape: Any) -> tuple:
+        (batch, children, _), _ = capsules.check_capsules(self, input_shape, 0)
+        return (batch, self.num_capsules, children, self.capsule_dim), (batch, children)

@@ -1,0 +1,155 @@
+"""EM routing (Hinton, Sabour and Frosst 2018), in log space."""
+
+import dataclasses
+
+from keras import ops
+
+from keras_caps.ops import checks
+from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.vectors import widen
+from keras_caps.ops.votes import Routed, Votes, held_votes, public_results
+
+_EPSILON = 1e-7
+_LAMBDA_BASE = 0.95  # the authors' schedule is proportional to 1 - 0.95^iteration
+
+
+def _logits(values: Tensor, mean: Tensor, precision: Tensor, prior: Tensor) -> Tensor:
+    """Log of activation times density, less a constant that the softmax ignores."""
+    return prior - ops.sum(ops.square(values - mean) * precision, axis=2)
+
+
+def _moments(values: Tensor, share: Tensor) -> Tensors:
+    """A block's weight, weighted sum and scatter about its own centre.
+
+    Raw second moments would cancel to noise wherever the votes agree.
+    """
+    share = share[:, :, None]
+    weight = ops.sum(share, axis=0)
+    total = ops.sum(share * values, axis=0)
+    deviation = values - _centre(weight, total)
+    return weight, total, ops.sum(share * ops.square(deviation), axis=0)
+
+
+def _centre(weight: Tensor, total: Tensor) -> Tensor:
+    # `_merge` is exact about any point, so the point needs no gradient.
+    return ops.stop_gradient(total) / (ops.stop_gradient(weight) + _EPSILON)
+
+
+def _merge(weights: Tensor, totals: Tensor, scatters: Tensor) -> Tensors:
+    """The weight, mean and variance of all blocks together."""
+    weight = ops.sum(weights, axis=0)
+    mean = ops.sum(totals, axis=0) / (weight + _EPSILON)
+    centres = _centre(weights, totals)
+    shifts = centres - mean
+    scatters = scatters + shifts * (2 * (totals - centres * weights) + shifts * weights)
+    return weight, mean, ops.relu(ops.sum(scatters, axis=0)) / (weight + _EPSILON)
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectationMaximisation:
+    iterations: int
+    inverse_temperature: float
+    normalize_cost: bool
+    variance_floor: float
+
+    def __post_init__(self) -> None:
+        checks.positive_int("iterations", self.iterations)
+        checks.positive_number("inverse_temperature", self.inverse_temperature)
+        checks.one_of("normalize_cost", self.normalize_cost, (True, False))
+        checks.positive_number("variance_floor", self.variance_floor)
+
+    def __call__(self, votes: Votes, beta_u: Tensor, beta_a: Tensor) -> Routed:
+        def assign(values: Tensor, activation: Tensor, *gaussians: Tensor) -> Tensors:
+            if not gaussians:
+                return _moments(values, votes.spread_evenly(activation)[:, None])
+            couplings = votes.couple(_logits(values, *gaussians))
+            return _moments(values, couplings * activation[:, None])
+
+        beta_u, beta_a = ops.reshape(beta_u, (-1, 1)), ops.reshape(beta_a, (-1, 1))
+        gaussians: Tensors = ()
+        for iteration in range(1, self.iterations + 1):
+            last_used = gaussians
+            weight, mean, variance = _merge(*votes.summarise(assign, *gaussians))
+            variance = variance + self.variance_floor
+            dim = ops.cast(ops.shape(mean)[1], mean.dtype)
+            if iteration == 1:
+                # Uniform couplings give every parent the average weight.
+                divisor = dim * (1 + weight[:, 0]) if self.normalize_cost else 1.0
+            log_sigma = 0.5 * ops.sum(ops.log(variance), axis=1)
+            cost = weight[:, 0] * (dim * beta_u + log_sigma)
+            logit = self._lambda(iteration) * (beta_a - cost / divisor)
+            gaussians = mean, 0.5 / variance, ops.log_sigmoid(logit) - log_sigma
+
+        def couplings() -> Tensor:
+            if not last_used:
+                return votes.couplings(ops.zeros_like(mean))
+            return ops.swapaxes(votes.couple(_logits(votes.values(), *last_used)), 0, 1)
+
+        return Routed(mean, ops.sigmoid(logit), couplings)
+
+    def _lambda(self, iteration: int) -> float:
+        rise = (1 - _LAMBDA_BASE**iteration) / (1 - _LAMBDA_BASE**self.iterations)
+        return self.inverse_temperature * rise
+
+
+def em_routing(
+    votes: Tensor,
+    activation: Tensor,
+    beta_u: Tensor,
+    beta_a: Tensor,
+    *,
+    iterations: int = 3,
+    inverse_temperature: float = 1.0,
+    normalize_cost: bool = True,
+    variance_floor: float = 5e-4,
+    return_couplings: bool = False,
+) -> Tensors:
+    """Fits one Gaussian for each parent to the votes.
+
+    The paper's constants are `normalize_cost=False` and
+    `inverse_temperature=0.01 * (1 - 0.95**iterations)`.
+
+    Args:
+        votes: `[..., parents, children, dim]`.
+        activation: The children's, `[..., children]`.
+        beta_u: The cost of each unit of data, `[parents]` or a scalar.
+        beta_a: The offset of the activation, `[parents]` or a scalar.
+        iterations: The number of M-steps.
+        inverse_temperature: Lambda in the last M-step. It rises to that as
+            `1 - 0.95**iteration`.
+        normalize_cost: Divide the cost by `dim * (1 + average data per parent)`, so
+            that one lambda suits layers of every size.
+        variance_floor: Added to every variance.
+        return_couplings: Also return the last couplings, `[..., parents, children]`.
+
+    Returns:
+        Poses `[..., parents, dim]`, activations `[..., parents]`, then the couplings
+        if asked for.
+
+    Example:
+
+    >>> votes, activation = np.ones((2, 10, 32, 16)), np.ones((2, 32))
+    >>> pose, activation = keras_caps.ops.em_routing(votes, activation, 0.0, 0.0)
+    >>> tuple(pose.shape)
+    (2, 10, 16)
+    """
+    votes, dtype = widen(votes)
+    activation, beta_u, beta_a = (
+        ops.cast(widen(x)[0], votes.dtype) for x in (activation, beta_u, beta_a)
+    )
+    checks.check_votes(votes.shape, activation.shape)
+    for name, beta in ("beta_u", beta_u), ("beta_a", beta_a):
+        if len(beta.shape) and not checks.shapes_agree(beta.shape, votes.shape[-3:-2]):
+            raise ValueError(
+                f"Expected `{name}` to be a scalar or of shape [parents]. Received: "
+                f"{name}.shape={tuple(beta.shape)}, votes.shape={tuple(votes.shape)}"
+            )
+    algorithm = ExpectationMaximisation(
+        iterations, inverse_temperature, normalize_cost, variance_floor
+    )
+    return public_results(
+        algorithm(held_votes(votes, activation), beta_u, beta_a),
+        ops.shape(votes)[:-3],
+        dtype,
+        couplings=return_couplings,
+    )

@@ -1,0 +1,60 @@
+"""Lengths and directions that stay finite, with their gradients, at zero."""
+
+import keras
+from keras import ops
+
+from keras_caps.ops.backend import Tensor
+
+# Below this, the gradient of a direction would overflow float32.
+_SMALLEST_SQUARED_LENGTH = 1e-22
+
+
+def routing_dtype(dtype: str) -> str:
+    """Half precision overflows on squared lengths, so routing never uses it."""
+    wide = keras.backend.standardize_dtype(dtype) == "float64"
+    return "float64" if wide else "float32"
+
+
+def widen(x: Tensor) -> tuple[Tensor, str]:
+    """`x` in its routing dtype, and the dtype to give the results."""
+    x = ops.convert_to_tensor(x)
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    wide = routing_dtype(dtype)
+    return ops.cast(x, wide), dtype if "float" in dtype else wide
+
+
+def inverse_root(squared: Tensor) -> Tensor:
+    """One over a length, from its square, and zero for a zero vector."""
+    vanished = squared < _SMALLEST_SQUARED_LENGTH
+    safe = ops.where(vanished, ops.ones_like(squared), squared)
+    return ops.where(vanished, ops.zeros_like(squared), ops.rsqrt(safe))
+
+
+def direction_and_length(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Both keep `axis`, and both are zero for a zero vector."""
+    squared = ops.sum(x * x, axis=axis, keepdims=True)
+    inverse = inverse_root(squared)
+    return x * inverse, squared * inverse
+
+
+def squashed_length(length: Tensor) -> Tensor:
+    return length * length / (1 + length * length)
+
+
+def squash(x: Tensor) -> Tensor:
+    """Shrinks vectors to a length below 1: `|x|^2 / (1 + |x|^2) * x / |x|`.
+
+    Args:
+        x: Vectors, `[..., dim]`.
+
+    Returns:
+        A tensor like `x`. A zero vector stays zero, with a finite gradient.
+
+    Example:
+
+    >>> keras_caps.ops.squash(np.ones((2, 8), "float32")).shape[-1]
+    8
+    """
+    x, dtype = widen(x)
+    direction, length = direction_and_length(x, -1)
+    return ops.cast(direction * squashed_length(length), dtype)
