@@ -61,4 +61,6 @@ class DynamicRouting(IterativeRouting):
         # votes starts about as long as a child's pose.
         if children is None:
             return 1.0
-        return self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))
+        gain = self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))
+        # With few children, larger votes would saturate the couplings instead.
+        return min(gain, 1.0)

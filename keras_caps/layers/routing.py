@@ -280,7 +280,7 @@ class Routing(CapsuleLayer):
     ) -> Tensors:
         """Routes `pose`, which holds votes if there is no `vote` function."""
         algorithm = self._algorithm()
-        plan: backend.Function = Plan(
+        plan = Plan(
             algorithm=algorithm or self._route_by_subclass,
             vote=vote,
             weight_count=len(weights),
@@ -292,12 +292,9 @@ class Routing(CapsuleLayer):
         )
         compile_it = self.jit_compile
         if compile_it == "auto":
-            # XLA compiles once for each shape: fine for batch sizes, not for lengths.
-            fixed = all(isinstance(size, int) for size in pose.shape[1:])
-            compile_it = fixed and self._compiles_well() and backend.xla_pays()
-        if compile_it and algorithm is not None:
-            plan = backend.compiled(plan)
-        return plan(pose, activation, *weights, *self._settings(training))
+            compile_it = self._compiles_well() and plan.pays_to_compile(pose, weights)
+        run = backend.compiled(plan) if compile_it and plan.pure else plan
+        return run(pose, activation, *weights, *self._settings(training))
 
     def _route_by_subclass(self, votes: Votes) -> Routed:
         pose, activation = self.route(

@@ -37,14 +37,6 @@ def in_tensorflow_graph() -> bool:
     return not tf.executing_eagerly()
 
 
-def xla_pays() -> bool:
-    """Whether compiling one function by itself is likely to make it faster.
-
-    JAX compiles the whole step anyway, and an eager call is seldom repeated enough.
-    """
-    return in_tensorflow_graph()
-
-
 def _compile(function: Function) -> Function:
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf

@@ -31,6 +31,8 @@ ACCELERATOR_BLOCK = 2**26
 MOST_BLOCKS_HELD = 10
 # Folding reorders the kernel, which a few examples do not pay for.
 SMALLEST_FOLDED_BATCH = 8
+# With fewer votes than this, the seconds that compiling takes are not won back.
+SMALLEST_COMPILED = 100_000
 # What to plan for while tracing a batch, or a grid's side, of unknown size.
 _USUAL_SIZE = 64
 
@@ -82,6 +84,19 @@ class Plan:
         if self.recompute and self.pure:
             route = backend.recomputed(route)
         return route(pose, activation, *tensors)
+
+    def pays_to_compile(self, pose: Tensor, weights: Tensors) -> bool:
+        # JAX compiles the whole step anyway, and an eager call is seldom repeated
+        # enough. XLA compiles for each shape: fine for batch sizes, not for lengths.
+        batch, *sizes = pose.shape
+        if not backend.in_tensorflow_graph() or None in sizes:
+            return False
+        if self.vote:
+            *grid, _, _ = sizes
+            positions = self.window.output_grid(grid) if self.window else ()
+            children, _, parents, dim = weights[0].shape
+            sizes = [*positions, children, parents, dim]
+        return _known(batch) * math.prod(sizes) >= SMALLEST_COMPILED
 
     def _given(self, votes: Tensor, activation: Tensor, *settings: Tensor) -> Tensors:
         leading = ops.shape(votes)[:-3]

@@ -1,0 +1,190 @@
+"""The layers that the contract covers. A new layer needs one entry in `CASES`."""
+
+import dataclasses
+from collections.abc import Callable
+
+import keras
+import numpy as np
+
+import keras_caps as kc
+from tests import layer_oracles as np_layers
+from tests import oracles
+
+falling = keras.optimizers.schedules.PolynomialDecay
+
+
+@keras.saving.register_keras_serializable("tests")
+class ScaledCopies(keras.layers.Layer):
+    """A user's own transform."""
+
+    def __init__(self, parents, **kwargs):
+        super().__init__(**kwargs)
+        self.parents = parents
+
+    def build(self, input_shape):
+        shape = self.parents, input_shape[0][-1]
+        self.scale = self.add_weight(shape=shape, initializer="he_normal", name="scale")
+
+    def call(self, capsules):
+        return capsules[0][:, None] * self.scale[:, None]
+
+    def get_config(self):
+        return {**super().get_config(), "parents": self.parents}
+
+
+@keras.saving.register_keras_serializable("tests")
+class MeanRouting(kc.Routing):
+    """A user's own routing."""
+
+    def route(self, votes, activation):
+        pose = keras.ops.sum(votes * activation[:, None, :, None], axis=2)
+        return pose, keras.ops.sigmoid(keras.ops.sum(pose, axis=-1))
+
+
+@dataclasses.dataclass
+class Case:
+    """`make` takes keyword arguments for the layer, or for the routing it wraps."""
+
+    make: Callable
+    shapes: tuple
+    oracle: Callable
+    # Whether weight options and `jit_compile` can be passed to `make`.
+    has_kernel: bool = True
+    routes: bool = True
+
+    def inputs(self, batch=3, seed=0):
+        random = np.random.default_rng(seed)
+        pose, *rest = ((batch, *shape) for shape in self.shapes)
+        values = [
+            random.normal(size=pose),
+            *(random.uniform(0.2, 0.9, s) for s in rest),
+        ]
+        return [np.float32(x) for x in values]
+
+    def model(self, **options):
+        """A functional model of the layer alone, with no weight at a special value."""
+        keras.utils.set_random_seed(0)
+        layer = self.make(**options)
+        inputs = [keras.Input(shape) for shape in self.shapes]
+        model = keras.Model(packed(inputs), layer(packed(inputs)))
+        random = np.random.default_rng(0)
+        for weight in layer.trainable_weights:
+            noise = random.normal(scale=0.05, size=weight.shape)
+            weight.assign(keras.ops.convert_to_numpy(weight) + noise)
+        return model, layer
+
+    def expected(self, layer, inputs, weights=None):
+        variables = layer.trainable_weights
+        weights = weights or [keras.ops.convert_to_numpy(v) for v in variables]
+        values = {id(v): np.float64(w) for v, w in zip(variables, weights, strict=True)}
+        return oracles.per_example(
+            lambda *x: self.oracle(layer, lambda v: values[id(v)], *x), *inputs
+        )
+
+
+def packed(inputs):
+    return list(inputs) if len(inputs) > 1 else inputs[0]
+
+
+def capsules(*shape):
+    return shape, shape[:-1]
+
+
+def of(cls, *args, **fixed):
+    return lambda **options: cls(*args, **{**fixed, **options})
+
+
+def wrapped(cls, make_routing, *args, **fixed):
+    return lambda **options: cls(make_routing(**options), *args, **fixed)
+
+
+def own_transform(cls, **fixed):
+    def make(**options):
+        transform = ScaledCopies(3, dtype=options.get("dtype"))
+        return cls(3, 4, transform=transform, **fixed, **options)
+
+    return make
+
+
+DENSE, SEQUENCE, GRID = capsules(12, 4), capsules(7, 3, 4), capsules(5, 4, 2, 4)
+VOTES = (3, 12, 4), (12,)
+PLAIN = {"has_kernel": False, "routes": False}
+spectral = of(kc.SpectralCapsule, 3, 4)
+em = of(kc.EMRouting, 3, 4, iterations=2)
+dynamic = of(kc.DynamicRouting, 3, 4, iterations=2)
+agglomerative = of(kc.AgglomerativeRouting, 3, 4, iterations=2, temperature=0.5)
+
+CASES = {
+    "spectral": Case(spectral, DENSE, np_layers.dense),
+    "spectral-svd": Case(
+        of(kc.SpectralCapsule, 3, 5, solver="svd", eta=4.0, transform="linear"),
+        DENSE,
+        np_layers.dense,
+    ),
+    "em": Case(of(kc.EMRouting, 3, 5, return_couplings=True), DENSE, np_layers.dense),
+    "em-given-votes": Case(em, VOTES, np_layers.dense, has_kernel=False),
+    "dynamic": Case(
+        of(kc.DynamicRouting, 3, 5, kl_weight=0.8, return_couplings=True),
+        DENSE,
+        np_layers.dense,
+    ),
+    "agglomerative": Case(
+        of(agglomerative, iterations=3, temperature=falling(0.6, 10, 0.3), cooling=2),
+        DENSE,
+        np_layers.dense,
+    ),
+    "own-routing": Case(of(MeanRouting, 3, 5), DENSE, np_layers.dense),
+    "conv1d-dynamic": Case(
+        wrapped(kc.ConvCapsule1D, dynamic, 3, dilation_rate=2, padding="same"),
+        SEQUENCE,
+        np_layers.convolution,
+    ),
+    "conv2d-em": Case(
+        wrapped(kc.ConvCapsule2D, of(em, transform="matrix"), (3, 2), strides=(2, 1)),
+        GRID,
+        np_layers.convolution,
+    ),
+    "class-em": Case(
+        wrapped(kc.ClassCapsule, of(em, transform="matrix")),
+        GRID,
+        np_layers.class_capsule,
+    ),
+    "linear": Case(
+        of(kc.LinearTransform, 3, 5, shared=True),
+        DENSE,
+        np_layers.transform,
+        routes=False,
+    ),
+    "matrix": Case(
+        of(kc.MatrixTransform, 3, 4), DENSE, np_layers.transform, routes=False
+    ),
+    "residual": Case(
+        of(kc.ResidualTransform, 3, 5, hidden_dim=6),
+        DENSE,
+        np_layers.transform,
+        routes=False,
+    ),
+    "primary": Case(
+        of(kc.PrimaryCapsule, 3, 4), [(6,)], np_layers.primary, routes=False
+    ),
+    "primary1d": Case(
+        of(kc.PrimaryConvCapsule1D, 2, 4, 2, dilation_rate=2, padding="causal"),
+        [(7, 3)],
+        np_layers.primary_convolution,
+        routes=False,
+    ),
+    "primary2d": Case(
+        of(kc.PrimaryConvCapsule2D, 2, 4, 3, strides=2, activation="squash"),
+        [(6, 5, 3)],
+        np_layers.primary_convolution,
+        routes=False,
+    ),
+    "activation": Case(
+        of(kc.CapsuleActivation, logits=True), DENSE, np_layers.activation, **PLAIN
+    ),
+    "pose": Case(of(kc.CapsulePose, weighted=True), GRID, np_layers.pose, **PLAIN),
+    "dropout": Case(of(kc.CapsuleDropout, 0.1), DENSE, np_layers.unchanged, **PLAIN),
+    "flatten": Case(kc.FlattenCapsules, GRID, np_layers.flatten, **PLAIN),
+    "select": Case(kc.SelectCapsule, DENSE, np_layers.select, **PLAIN),
+    "spread-margin": Case(kc.SpreadMargin, [(5,)], np_layers.unchanged, **PLAIN),
+}
