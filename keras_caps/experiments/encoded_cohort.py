@@ -1,0 +1,110 @@
+"""A cohort encoded once, so that no training step repeats the preprocessing."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.phenotyping_settings import NETWORK
+from keras_caps.experiments.windows import last_windows, predict_in_batches
+from keras_caps.models.phenotyping import CORE, phenotyping_network
+from keras_caps.models.series_encoding import SeriesEncoding
+
+# Plenty for 19 quantiles, and it bounds the memory that `adapt` takes.
+_STAYS_TO_ADAPT = 8192
+
+
+class EncodedCohort:
+    """Builds networks for a cohort, and holds the inputs of their cores."""
+
+    def __init__(self, cohort: Cohort, steps: int) -> None:
+        self.cohort = cohort
+        self.steps = steps
+        self._inputs: dict[str, list[np.ndarray]] = {}
+
+    @functools.cached_property
+    def encoding(self) -> SeriesEncoding:
+        cohort = self.cohort
+        encoding = SeriesEncoding(
+            len(cohort.channel_names),
+            measured=list(cohort.continuous.values()),
+            mask_channels=cohort.mask_channels,
+            name="encoding",
+        )
+        stride = -(-len(cohort.train.series) // _STAYS_TO_ADAPT)
+        encoding.adapt(last_windows(cohort.train.series[::stride], self.steps))
+        return encoding
+
+    @functools.cached_property
+    def _encoder(self) -> keras.Model:
+        window = keras.Input((self.steps, self.encoding.channels))
+        return keras.Model(window, self.encoding(window))
+
+    def inputs(self, split: str) -> list[np.ndarray]:
+        """The encoded windows and the summaries of a split."""
+        if split not in self._inputs:
+            series = getattr(self.cohort, split).series
+            self._inputs[split] = predict_in_batches(
+                self._encoder,
+                lambda rows: last_windows([series[i] for i in rows], self.steps),
+                len(series),
+                size=32,
+            )
+        return self._inputs[split]
+
+    def network(self, settings: Mapping[str, Any]) -> keras.Model:
+        """A new, untrained model, the same for the same complete `settings`."""
+        cohort, encoding = self.cohort, self.encoding
+        about = {
+            "data": cohort.name,
+            "simulated": cohort.simulated,
+            "channel_names": cohort.channel_names,
+            "source": cohort.source,
+        }
+        keras.utils.set_random_seed(int(settings["seed"]))
+        options = {name: settings[name] for name in NETWORK} | {"steps": self.steps}
+        try:
+            return phenotyping_network(
+                encoding, cohort.label_names, about=about, **options
+            )
+        except ValueError as error:
+            # Such as matrix transforms of poses whose size is not a square.
+            raise InputError(f"The network cannot be built. {error}") from error
+
+    def batches(self, size: int, seed: int, epoch: int) -> keras.utils.PyDataset:
+        labels = self.cohort.train.labels
+        order = np.random.default_rng([seed, epoch]).permutation(len(labels))
+        return _Batches(self.inputs("train"), labels, order, size)
+
+    def apply(self, model: keras.Model, split: str) -> np.ndarray:
+        """The output on a split of a model that takes encoded inputs."""
+        parts = self.inputs(split)
+        return predict_in_batches(
+            model, lambda rows: [part[rows] for part in parts], len(parts[0])
+        )[0]
+
+    def predict(self, model: keras.Model, split: str) -> np.ndarray:
+        """The scores on a split of a model made by `network`."""
+        return self.apply(model.get_layer(CORE), split)
+
+
+class _Batches(keras.utils.PyDataset):
+    """Gathers each batch when it is due, so the split is never copied whole."""
+
+    def __init__(
+        self, inputs: list[np.ndarray], labels: np.ndarray, order: np.ndarray, size: int
+    ) -> None:
+        super().__init__()
+        self.inputs, self.labels = inputs, labels
+        self.rows = [order[i : i + size] for i in range(0, len(order), size)]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Any, np.ndarray]:
+        rows = self.rows[index]
+        return tuple(part[rows] for part in self.inputs), self.labels[rows]

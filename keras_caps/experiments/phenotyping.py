@@ -1,0 +1,133 @@
+"""One phenotyping run: from a cohort to a trained, saved and scored network."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_caps.experiments import scores
+from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.encoded_cohort import EncodedCohort
+from keras_caps.experiments.phenotyping_fit import fit_network
+from keras_caps.experiments.phenotyping_settings import complete
+from keras_caps.experiments.run_folder import FORMAT, RunFolder, plain
+from keras_caps.experiments.training import History
+
+MODEL, METRICS = "model.keras", "metrics.json"
+SIMULATED = "These stays are simulated: the scores say nothing about real patients."
+
+
+@dataclasses.dataclass(frozen=True)
+class PhenotypingResult:
+    """A finished run, which prints as a table. `metrics` is `metrics.json`."""
+
+    model: keras.Model
+    metrics: dict[str, Any]
+    folder: Path
+
+    def __str__(self) -> str:
+        metrics = self.metrics
+        test, baseline = metrics["test"], metrics["label_frequency_baseline"]
+        rows = [
+            (scores.MICRO, test["micro"], baseline["micro"]),
+            (scores.MACRO, test["macro"], baseline["macro"]),
+            *((k, row, baseline["labels"][k]) for k, row in test["labels"].items()),
+        ]
+        width = max(len(name) for name, *_ in rows)
+
+        def line(name: str, *cells: Any) -> str:
+            return name.ljust(width) + "".join(f"{cell:>11}" for cell in cells)
+
+        def shown(value: float | None) -> str:
+            return "undefined" if value is None else f"{value:.3f}"
+
+        data = metrics["data"]
+        lines = [
+            f"{metrics['model']} on {data['name']}: {data['stays']['test']:,} test "
+            f"stays, epoch {metrics['best_epoch']} of {len(metrics['history'])}",
+            "",
+            line("", "AUROC", "baseline", "AUPRC", "baseline", "positives"),
+        ]
+        for name, *pair in rows:
+            cells = [shown(row[key]) for key in ("auroc", "auprc") for row in pair]
+            lines.append(line(name, *cells, pair[0].get("positives", "")).rstrip())
+        lines += ["", "The baseline predicts each label's frequency in training."]
+        if any(row["auroc"] is None for row in test["labels"].values()):
+            lines.append(
+                "A label with no positive or no negative test case is undefined, "
+                "and the macro average leaves it out."
+            )
+        if data["simulated"]:
+            lines.append(SIMULATED)
+        return "\n".join([*lines, f"Saved {self.folder / MODEL} and {METRICS}."])
+
+
+def train_phenotyping(
+    cohort: Cohort,
+    out: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    verbose: bool = True,
+    **settings: Any,
+) -> PhenotypingResult:
+    """Trains a network, scores it, and writes `model.keras` and `metrics.json`.
+
+    Args:
+        cohort: The data.
+        out: The run's folder. An unfinished run there with the same data and
+            settings resumes.
+        overwrite: Replace the run that is in `out`.
+        verbose: Show progress on standard error.
+        **settings: Any keyword of `keras_caps.models.phenotyping_network`, and
+            `loss` (`"bce"` or `"spread"`), `epochs`, `batch_size`,
+            `learning_rate`, `weight_decay`, `average_epochs`, `primary_weight`
+            and `seed`.
+
+    Raises:
+        InputError: If a setting or the folder cannot be used, or training diverges.
+    """
+    settings = complete(settings)
+    recorded = run_settings(cohort, settings)
+    with RunFolder(out, recorded, outputs=(MODEL, METRICS), overwrite=overwrite) as run:
+        data = EncodedCohort(cohort, settings["steps"])
+        model = data.network(settings)
+        history = fit_network(model, data, settings, folder=run, verbose=verbose)
+        metrics = save_results(model, data, history, run)
+    return PhenotypingResult(model, metrics, run.path)
+
+
+def run_settings(cohort: Cohort, settings: dict[str, Any]) -> dict[str, Any]:
+    """All that must be the same for a run to resume."""
+    data = f"{cohort.name} ({cohort.fingerprint()})"
+    return {"data": data, "precision": keras.config.dtype_policy().name} | settings
+
+
+def count_parameters(model: keras.Model) -> int:
+    return sum(math.prod(weight.shape) for weight in model.trainable_weights)
+
+
+def save_results(
+    model: keras.Model, data: EncodedCohort, history: History, run: RunFolder
+) -> dict[str, Any]:
+    cohort = data.cohort
+    names, test = cohort.label_names, cohort.test.labels
+    frequencies = scores.label_frequencies(cohort.train.labels, len(test))
+    held_out = cohort.validation.labels, data.predict(model, "validation")
+    metrics = {
+        "format": FORMAT,
+        "data": cohort.describe(),
+        "model": model.name,
+        "parameters": count_parameters(model),
+        "best_epoch": history[-1]["best_epoch"],
+        "test": scores.summary(test, data.predict(model, "test"), names),
+        "validation": scores.summary(*held_out, names),
+        "label_frequency_baseline": scores.summary(test, frequencies, names),
+        "history": history,
+    }
+    with run.writing(MODEL) as path:
+        model.save(path)
+    run.write_json(METRICS, metrics)
+    return plain(metrics)

@@ -1,0 +1,162 @@
+"""Compiles and fits a phenotyping network on an encoded cohort."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from scipy import special
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from keras_caps import SpreadMargin
+from keras_caps.experiments import bootstrap
+from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.encoded_cohort import EncodedCohort
+from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.training import History, fit
+from keras_caps.losses import SpreadLoss
+from keras_caps.models.phenotyping import CORE
+
+HALVE_AFTER, STOP_AFTER = 2, 4
+# Hinton et al.'s margins, over the first half of the epochs.
+_MARGINS = 0.2, 0.9
+_INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 1.0)
+
+
+def label_weights(cohort: Cohort, primary_weight: float) -> np.ndarray:
+    """Each label's weight in the loss. Their mean is 1."""
+    is_primary = [name == cohort.primary_label for name in cohort.label_names]
+    weights = np.where(is_primary, primary_weight, 1)
+    return (weights / weights.mean()).astype("float32")
+
+
+def cross_entropy(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each label's cross-entropy, clipped as in Keras; 0 where it is unknown."""
+    right = np.where(labels > 0, scores, 1 - scores).astype(float)
+    return -np.log(np.clip(right, 1e-7, 1)) * (labels >= 0)
+
+
+def compile_core(
+    model: keras.Model, cohort: Cohort, settings: Mapping[str, Any]
+) -> keras.Model:
+    """A compiled model on encoded inputs that shares its weights with `model`."""
+    core = model.get_layer(CORE)
+    batches = math.ceil(len(cohort.train.labels) / settings["batch_size"])
+    weights = label_weights(cohort, settings["primary_weight"])
+
+    def known_cross_entropy(labels: Any, scores: Any) -> Any:
+        costs = ops.binary_crossentropy(ops.relu(labels), scores)
+        return ops.mean(ops.where(labels >= 0, costs * weights, 0.0), axis=-1)
+
+    scores, loss = core.output, known_cross_entropy
+    if settings["loss"] == "spread":
+        if len(weights) < 2:
+            raise InputError(
+                "The spread loss compares labels, so it needs two or more."
+            )
+        steps = max(1, batches * settings["epochs"] // 2)
+        linear = keras.optimizers.schedules.PolynomialDecay
+        margin = SpreadMargin(margin=linear(_MARGINS[0], steps, _MARGINS[1]))
+        scores, loss = margin(scores), SpreadLoss(margin, multi_label=True)
+
+    horizon = settings["average_epochs"] * batches
+    optimizer = keras.optimizers.Adam(
+        float(settings["learning_rate"]),
+        weight_decay=settings["weight_decay"] or None,
+        use_ema=horizon > 1,
+        ema_momentum=1 - 1 / max(horizon, 1),
+    )
+    trainer = keras.Model(core.input, scores)
+    trainer.compile(optimizer, loss, steps_per_execution=8)
+    return trainer
+
+
+def validation_scores(
+    model: keras.Model, data: EncodedCohort, settings: Mapping[str, Any]
+) -> dict[str, float]:
+    """The loss that picks the epoch, and AUROCs to follow it by."""
+    cohort = data.cohort
+    labels, scores = cohort.validation.labels, data.predict(model, "validation")
+    if not np.isfinite(scores).all():
+        return {"val_loss": math.nan}
+    if settings["loss"] == "spread":
+        # At the final margin throughout, so that epochs can be compared.
+        loss = SpreadLoss(_MARGINS[1], multi_label=True)(labels, scores)
+    else:
+        weights = label_weights(cohort, settings["primary_weight"])
+        loss = (cross_entropy(labels, scores) * weights).mean()
+    columns: dict[str, Any] = {"val_micro_auroc": slice(None)}
+    if cohort.primary_label is not None:
+        columns["val_primary_auroc"] = cohort.label_names.index(cohort.primary_label)
+    once = bootstrap.draw_counts(len(labels), 0)
+    return {"val_loss": float(loss)} | {
+        name: bootstrap.ranking_scores(labels[:, column], scores[:, column], once)[0, 0]
+        for name, column in columns.items()
+    }
+
+
+def fit_network(
+    model: keras.Model,
+    data: EncodedCohort,
+    settings: Mapping[str, Any],
+    *,
+    folder: RunFolder | None = None,
+    on_best: Callable[[int], None] | None = None,
+    verbose: bool = True,
+) -> History:
+    """Trains a model made by `data.network(settings)`, as `training.fit` does."""
+    if settings["model"] == "logistic":
+        row = _fit_logistic(model, data) | validation_scores(model, data, settings)
+        if on_best:
+            on_best(1)
+        return [{"epoch": 1, "best_epoch": 1} | row]
+    return fit(
+        compile_core(model, data.cohort, settings),
+        lambda epoch: data.batches(settings["batch_size"], settings["seed"], epoch),
+        epochs=settings["epochs"],
+        validate=lambda _: validation_scores(model, data, settings),
+        monitor="val_loss",
+        mode="min",
+        folder=folder,
+        halve_after=HALVE_AFTER,
+        stop_after=STOP_AFTER,
+        on_best=on_best,
+        verbose=verbose,
+    )
+
+
+def _fit_logistic(model: keras.Model, data: EncodedCohort) -> dict[str, float]:
+    """Solves each label's regression, with its L2 penalty chosen on validation."""
+    x, held_x = data.inputs("train")[1], data.inputs("validation")[1]
+    started = time.perf_counter(), time.process_time()
+    labels = data.cohort.train.labels.T, data.cohort.validation.labels.T
+    solved = [_regress(x, y, held_x, held) for y, held in zip(*labels, strict=True)]
+    kernel, bias = zip(*solved, strict=True)
+    model.get_layer(CORE).set_weights([np.transpose(kernel), np.array(bias)])
+    return {
+        "seconds": time.perf_counter() - started[0],
+        "cpu_seconds": time.process_time() - started[1],
+    }
+
+
+def _regress(
+    x: np.ndarray, y: np.ndarray, held_x: np.ndarray, held_y: np.ndarray
+) -> tuple[np.ndarray, float]:
+    x, y = x[y >= 0], y[y >= 0]
+    if y.all() or not y.any():
+        return np.zeros(x.shape[1]), special.logit((y.sum() + 0.5) / (len(y) + 1))
+    regression, tried = LogisticRegression(max_iter=300, warm_start=True), []
+    for inverse_penalty in _INVERSE_PENALTIES:
+        with warnings.catch_warnings():
+            # Validation judges the weights wherever the solver stopped.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            regression.set_params(C=inverse_penalty).fit(x, y)
+        loss = cross_entropy(held_y, regression.predict_proba(held_x)[:, 1]).sum()
+        tried.append((loss, regression.coef_[0].copy(), regression.intercept_[0]))
+    return min(tried, key=lambda found: found[0])[1:]

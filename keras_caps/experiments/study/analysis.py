@@ -1,0 +1,308 @@
+"""Turns a study's runs into its tables. No table has a row for a single stay."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_caps.experiments import bootstrap, pose_analysis, scores
+from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.phenotyping_fit import cross_entropy, label_weights
+from keras_caps.experiments.study.runs import Run
+from keras_caps.experiments.windows import last_windows
+from keras_caps.models.summaries import SUMMARIES
+
+# The methods of `Analysis` that give a table, and the names of their files.
+TABLES = (
+    "scores", "differences", "runs", "curves", "sweep", "reliability", "subgroups",
+    "pose_shares", "pose_correlations",
+)  # fmt: skip
+# Scores of a smaller group of stays would come close to describing single patients.
+SMALLEST_GROUP = 10
+_AGE_BANDS = {
+    "under 45": (0, 45),
+    "45 to 64": (45, 65),
+    "65 to 79": (65, 80),
+    "80 and over": (80, np.inf),
+}
+_INTERVAL = ["value", "low", "high"]
+
+
+def headline_targets(cohort: Cohort) -> dict[str, Any]:
+    """The primary label, if there is one, and all labels pooled, with their columns."""
+    pooled = {scores.MICRO: slice(None)}
+    if cohort.primary_label is None:
+        return pooled
+    return {
+        cohort.primary_label: cohort.label_names.index(cohort.primary_label)
+    } | pooled
+
+
+class Analysis:
+    """Every statistic is a mean over seeds, on resamples that all models share."""
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        trained: dict[str, list[Run]],
+        swept: dict[tuple[str, float], list[Run]],
+        settings: dict[str, Any],
+        resamples: int,
+    ) -> None:
+        self.cohort, self.trained = cohort, trained
+        self._swept, self._steps = swept, settings["steps"]
+        self.targets = [*scores.AVERAGES, *cohort.label_names]
+        self._labels = labels = cohort.test.labels
+        self._weights = label_weights(cohort, settings["primary_weight"])
+        self._counts = counts = bootstrap.draw_counts(len(labels), resamples)
+
+        # By model: [seeds, targets, metrics, resamples], then without the seeds.
+        self._by_seed = {
+            arm: np.stack(
+                [scores.all_metrics(labels, r.scores[-1], counts) for r in runs]
+            )
+            for arm, runs in trained.items()
+        }
+        self.final = {
+            arm: _over_seeds(arm, found) for arm, found in self._by_seed.items()
+        }
+        self._curve_arms = [
+            arm
+            for arm, runs in trained.items()
+            if arm not in ("logistic", "spread") and all(run.history for run in runs)
+        ]
+        # By model and rate: the validation loss, [resamples].
+        held = cohort.validation.labels
+        held_counts = bootstrap.draw_counts(len(held), resamples)
+        self.swept_loss = {
+            (arm, rate): _over_seeds(
+                arm, [self._loss(held, run.scores[-1], held_counts) for run in runs]
+            )
+            for (arm, rate), runs in swept.items()
+        }
+        self._poses = self._correlate_poses()
+
+    def _loss(
+        self, labels: np.ndarray, predicted: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
+        costs = (cross_entropy(labels, predicted) * self._weights).mean(axis=1)
+        return costs @ counts / len(labels)
+
+    def early_loss(self, arm: str, epochs: int) -> np.ndarray:
+        """The test loss, averaged over the first `epochs` epochs, as `[resamples]`."""
+        losses = [
+            [
+                self._loss(self._labels, _at(run.scores, epoch), self._counts)
+                for epoch in range(epochs)
+            ]
+            for run in self.trained[arm]
+        ]
+        return _over_seeds(arm, np.mean(losses, axis=1))
+
+    def _cells(self) -> Iterator[tuple[tuple[int, int], dict[str, str]]]:
+        for i, j in np.ndindex(len(self.targets), len(scores.METRICS)):
+            yield (i, j), {"target": self.targets[i], "metric": scores.METRICS[j]}
+
+    def scores(self) -> pd.DataFrame:
+        rows = []
+        for arm, (cell, names) in itertools.product(self.trained, self._cells()):
+            seeds = self._by_seed[arm][(slice(None), *cell, 0)]
+            spread = {"worst_seed": seeds.min(), "best_seed": seeds.max()}
+            if names["metric"] == "brier":
+                spread = {"worst_seed": seeds.max(), "best_seed": seeds.min()}
+            estimate = bootstrap.interval(self.final[arm][cell])
+            rows.append({"model": arm} | names | estimate | spread)
+        return pd.DataFrame(rows)
+
+    def differences(self) -> pd.DataFrame:
+        """The first model's score less the second's, for every pair."""
+        rows = [
+            {"first": first, "second": second}
+            | names
+            | bootstrap.interval(self.final[first][cell] - self.final[second][cell])
+            for first, second in itertools.combinations(self.trained, 2)
+            for cell, names in self._cells()
+        ]
+        columns = ["first", "second", "target", "metric", *_INTERVAL]
+        return pd.DataFrame(rows, columns=columns)
+
+    def runs(self) -> pd.DataFrame:
+        rows = []
+        for arm, runs in self.trained.items():
+            for run, found in zip(runs, self._by_seed[arm], strict=True):
+                row = {
+                    "model": arm,
+                    "seed": run.seed,
+                    "parameters": run.parameters,
+                    "diverged": _diverged(run),
+                    "epochs": len(run.history),
+                    "best_epoch": run.history[-1]["best_epoch"] if run.history else 0,
+                }
+                for clock in ("seconds", "cpu_seconds"):
+                    row[clock] = sum(epoch[clock] for epoch in run.history)
+                for target in headline_targets(self.cohort):
+                    row[f"AUROC, {target}"] = found[self.targets.index(target), 0, 0]
+                rows.append(row)
+        return pd.DataFrame(rows)
+
+    def curves(self) -> pd.DataFrame:
+        """Figure 1. A run that has stopped keeps its last values."""
+        labels, counts = self._labels, self._counts
+        measures: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+            "test_loss": lambda found: self._loss(labels, found, counts),
+            "micro_auroc": lambda found: bootstrap.ranking_scores(
+                labels, found, counts
+            )[0],
+        }
+        rows = []
+        for arm in self._curve_arms:
+            runs = self.trained[arm]
+            longest = max((run.history for run in runs), key=len)
+            elapsed = {"seconds": 0.0, "cpu_seconds": 0.0}
+            for epoch, step in enumerate(longest):
+                going = [run.history[epoch] for run in runs if epoch < len(run.history)]
+                for clock in elapsed:
+                    elapsed[clock] += float(np.mean([row[clock] for row in going]))
+                losses = [_at(run.history, epoch)["loss"] for run in runs]
+                row = {"model": arm, "epoch": epoch + 1, "batches": step["batches"]}
+                row |= elapsed
+                row["training_loss"] = np.mean(losses)
+                row["training_loss_sd"] = np.std(losses)
+                for name, measure in measures.items():
+                    mean = np.mean(
+                        [measure(_at(r.scores, epoch)) for r in runs], axis=0
+                    )
+                    row |= {name: mean[0], f"{name}_sd": pd.Series(mean[1:]).std()}
+                rows.append(row)
+        return pd.DataFrame(rows, columns=None if rows else ["model"])
+
+    def sweep(self) -> pd.DataFrame:
+        """The validation loss at each learning rate."""
+        rows = [
+            {"model": arm, "learning_rate": rate, "seeds": len(runs)}
+            | {"diverged": sum(map(_diverged, runs))}
+            | bootstrap.interval(self.swept_loss[arm, rate])
+            for (arm, rate), runs in sorted(self._swept.items())
+        ]
+        columns = ["model", "learning_rate", "seeds", "diverged", *_INTERVAL]
+        return pd.DataFrame(rows, columns=columns)
+
+    def reliability(self) -> pd.DataFrame:
+        """Predicted against observed risk, in up to ten bins of equal size."""
+        rows = []
+        targets = headline_targets(self.cohort).items()
+        for (arm, runs), (target, column) in itertools.product(
+            self.trained.items(), targets
+        ):
+            labels = self._labels[:, column]
+            known = labels >= 0
+            stays = known.reshape(len(known), -1).any(axis=1).sum()
+            bins = min(10, stays // SMALLEST_GROUP)
+            if not bins:
+                continue
+            by_seed = []
+            for run in runs:
+                pairs = np.stack([run.scores[-1][:, column][known], labels[known]], 1)
+                parts = np.array_split(pairs[pairs[:, 0].argsort(stable=True)], bins)
+                by_seed.append([(*part.mean(axis=0), len(part)) for part in parts])
+            rows += [(arm, target, *row) for row in np.mean(by_seed, axis=0)]
+        columns = ["model", "target", "predicted", "observed", "cases"]
+        return pd.DataFrame(rows, columns=columns)
+
+    def subgroups(self) -> pd.DataFrame:
+        rows = []
+        for (group, members), (target, column), (arm, runs) in itertools.product(
+            _groups(self.cohort).items(),
+            headline_targets(self.cohort).items(),
+            self.trained.items(),
+        ):
+            if members.sum() < SMALLEST_GROUP:
+                continue
+            labels, counts = self._labels[members][:, column], self._counts[members]
+            found = [
+                scores.metrics_of(labels, run.scores[-1][members][:, column], counts)
+                for run in runs
+            ]
+            means = zip(scores.METRICS, _over_seeds(arm, found), strict=True)
+            for metric, mean in means:
+                estimate = bootstrap.interval(mean).values()
+                rows.append((group, members.sum(), arm, target, metric, *estimate))
+        columns = ["group", "stays", "model", "target", "metric", *_INTERVAL]
+        return pd.DataFrame(rows, columns=columns)
+
+    def _correlate_poses(self) -> dict[tuple[str, int], tuple[np.ndarray, np.ndarray]]:
+        measured = list(self.cohort.continuous.values())
+        if not measured or len(self._labels) < SMALLEST_GROUP:
+            return {}
+        windows = last_windows(self.cohort.test.series, self._steps)
+        features = pose_analysis.observed_features(windows, measured)
+        found = {}
+        for run in self.trained["spectral"]:
+            if run.poses:
+                shuffled = np.random.default_rng(run.seed).permutation(
+                    run.poses["trained"]
+                )
+                for condition, poses in (run.poses | {"shuffled": shuffled}).items():
+                    correlated = pose_analysis.correlate_poses(poses, features)
+                    found[condition, run.seed] = correlated
+        return {key: pair for key, pair in found.items() if np.isfinite(pair[0]).any()}
+
+    def pose_shares(self) -> pd.DataFrame:
+        rows = []
+        for (condition, seed), (correlation, significant) in self._poses.items():
+            sizes = np.abs(correlation[np.isfinite(correlation)])
+            share = significant.sum() / len(sizes)
+            rows.append((condition, seed, len(sizes), share, sizes.mean(), sizes.max()))
+        columns = ["condition", "seed", "tests", "share", "mean_size", "largest_size"]
+        return pd.DataFrame(rows, columns=columns)
+
+    def pose_correlations(self) -> pd.DataFrame:
+        """Those of the first seed: pose dimensions mean nothing across seeds."""
+        names = ["capsule", "dimension", "variable", "summary"]
+        trained = [pair for (kind, _), pair in self._poses.items() if kind == "trained"]
+        if not trained:
+            return pd.DataFrame(columns=[*names, "correlation", "significant"])
+        correlation, significant = trained[0]
+        cohort, dimensions = self.cohort, range(correlation.shape[1])
+        levels = cohort.label_names, dimensions, list(cohort.continuous), SUMMARIES
+        table = pd.MultiIndex.from_product(levels, names=names).to_frame(index=False)
+        return table.assign(
+            correlation=correlation.ravel(), significant=significant.ravel()
+        )
+
+
+def _at(by_epoch: Sequence[Any], epoch: int) -> Any:
+    return by_epoch[min(epoch, len(by_epoch) - 1)]
+
+
+def _diverged(run: Run) -> bool:
+    return not run.history or not np.isfinite(run.history[-1].get("loss", 0))
+
+
+def _over_seeds(arm: str, values: Any) -> np.ndarray:
+    # Each model draws its seeds on its own, whichever others are in the study.
+    return bootstrap.mean_over_seeds(np.asarray(values), zlib.crc32(arm.encode()))
+
+
+def _groups(cohort: Cohort) -> dict[str, np.ndarray]:
+    """Which test stays are in each age band and of each sex."""
+    mask_of = dict(cohort.continuous.values())
+
+    def last_value(stay: np.ndarray, channel: int) -> float:
+        unmeasured = channel in mask_of and not stay[:, mask_of[channel]].any()
+        return np.nan if unmeasured or not len(stay) else stay[-1, channel]
+
+    known = {
+        name: np.array([last_value(stay, channel) for stay in cohort.test.series])
+        for name, channel in cohort.demographics.items()
+    }
+    groups = {}
+    if "age" in known:
+        for band, (low, high) in _AGE_BANDS.items():
+            groups[f"Age {band}"] = (known["age"] >= low) & (known["age"] < high)
+    if "sex" in known:
+        groups |= {"Female": known["sex"] == 0, "Male": known["sex"] == 1}
+    return groups

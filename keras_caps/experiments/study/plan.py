@@ -1,0 +1,156 @@
+"""The study: every model over several seeds, a learning-rate sweep, and a report."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.csv_files import write_csv
+from keras_caps.experiments.encoded_cohort import EncodedCohort
+from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.phenotyping import run_settings
+from keras_caps.experiments.phenotyping_settings import complete
+from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.study import figures, report
+from keras_caps.experiments.study.analysis import TABLES, Analysis
+from keras_caps.experiments.study.runs import Run, run_once
+from keras_caps.experiments.study.verdicts import verdicts
+
+REPORT = "report.html"
+# What sets each model of the study apart from spectral capsules.
+ARMS: dict[str, dict[str, Any]] = {
+    "spectral": {},
+    "em": {"model": "em"},
+    "gru": {"model": "gru"},
+    "conv": {"model": "conv"},
+    "logistic": {"model": "logistic"},
+    "no-skip": {"skip": False},
+    "spread": {"loss": "spread"},
+    "dynamic": {"model": "dynamic"},
+    "agglomerative": {"model": "agglomerative"},
+}
+DEFAULT_ARMS = ("spectral", "em", "gru", "conv", "logistic", "no-skip", "spread")
+_SWEPT = ("spectral", "em")
+
+
+def study_phenotyping(
+    cohort: Cohort,
+    out: str | os.PathLike[str],
+    *,
+    models: Sequence[str] = DEFAULT_ARMS,
+    seeds: int = 5,
+    sweep_rates: Sequence[float] = (0.001, 0.01, 0.1),
+    sweep_epochs: int = 2,
+    sweep_seeds: int = 3,
+    resamples: int = 1000,
+    overwrite: bool = False,
+    verbose: bool = True,
+    **settings: Any,
+) -> Path:
+    """Tests the claims of the spectral capsule paper, and writes a report.
+
+    Args:
+        cohort: The data.
+        out: The study's folder. An unfinished study there resumes, and repeats
+            none of its finished runs.
+        models: The models to compare. Besides the defaults there are `"dynamic"`
+            and `"agglomerative"`. `"no-skip"` and `"spread"` are spectral capsules
+            without the skip connection and with the spread loss.
+        seeds: How many times to train each, with seeds counted up from `seed`.
+        sweep_rates: The learning rates to try spectral and EM capsules at.
+        sweep_epochs: The length of each run of that sweep.
+        sweep_seeds: Its number of seeds, at most `seeds`.
+        resamples: The number of bootstrap samples.
+        overwrite: Replace the study that is in `out`.
+        verbose: Show progress on standard error.
+        **settings: As for `train_phenotyping`, for all models alike, except for
+            `model`, `loss` and `skip`.
+
+    Returns:
+        The path of `report.html`. Beside it are the tables as CSV, the figures as
+        PNG, and a folder for each run.
+    """
+    counts = {
+        "seeds": seeds,
+        "sweep_epochs": sweep_epochs,
+        "sweep_seeds": sweep_seeds,
+        "resamples": resamples,
+    }
+    _check(models, counts, settings)
+    models = [arm for arm in ARMS if arm in models]
+    if len(cohort.label_names) < 2 and "spread" in models:
+        models.remove("spread")  # It compares labels with one another.
+    base, rates = complete(settings), sorted(set(sweep_rates))
+
+    # A run's arm, its learning rate if it is in the sweep, and its settings.
+    plan: list[tuple[str, float | None, dict[str, Any]]] = []
+    for repeat in range(seeds):
+        seeded = base | {"seed": base["seed"] + repeat}
+        # Logistic regression has one solution, whatever the seed.
+        arms = [arm for arm in models if arm != "logistic" or repeat == 0]
+        plan += [(arm, None, seeded | ARMS[arm]) for arm in arms]
+        for rate in rates if repeat < sweep_seeds else ():
+            brief = complete(seeded | {"learning_rate": rate, "epochs": sweep_epochs})
+            plan += [(arm, rate, brief | ARMS[arm]) for arm in _SWEPT if arm in models]
+
+    design = {"models": models, "sweep_rates": rates} | counts
+    recorded = run_settings(cohort, base) | design
+    outputs = (REPORT, *(f"{name}.csv" for name in (*TABLES, "verdicts")))
+    with RunFolder(out, recorded, outputs=outputs, overwrite=overwrite) as folder:
+        data = EncodedCohort(cohort, base["steps"])
+        runs: dict[str, list[Run]] = {}
+        sweep: dict[tuple[str, float], list[Run]] = {}
+        for number, (arm, rate, chosen) in enumerate(plan, start=1):
+            name = arm if rate is None else f"sweep-{arm}-{rate!r}"
+            name += f"-seed{chosen['seed']}"
+            if verbose:
+                print(f"\nRun {number} of {len(plan)}: {name}", file=sys.stderr)
+            run = run_once(
+                data,
+                folder,
+                name,
+                chosen,
+                split="test" if rate is None else "validation",
+                with_poses=rate is None and arm == "spectral",
+                verbose=verbose,
+            )
+            if rate is None:
+                runs.setdefault(arm, []).append(run)
+            else:
+                sweep.setdefault((arm, rate), []).append(run)
+        if verbose:
+            print("\nResampling, and writing the report.", file=sys.stderr)
+        _write(Analysis(cohort, runs, sweep, base, resamples), folder)
+    return folder.path / REPORT
+
+
+def _check(
+    models: Sequence[str], counts: dict[str, int], settings: dict[str, Any]
+) -> None:
+    if isinstance(models, str) or "spectral" not in models or set(models) - set(ARMS):
+        raise InputError(
+            f"`models` must include 'spectral', and be among {list(ARMS)}. "
+            f"Received: models={models!r}"
+        )
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 1:
+            raise InputError(f"`{name}` must be at least 1. Received: {name}={count!r}")
+    if fixed := settings.keys() & {"model", "loss", "skip"}:
+        raise InputError(f"The study sets {sorted(fixed)} itself. Use `models`.")
+
+
+def _write(analysis: Analysis, folder: RunFolder) -> None:
+    tables = {name: getattr(analysis, name)() for name in TABLES}
+    tables["verdicts"] = verdicts(analysis, tables["pose_shares"])
+    for name, table in tables.items():
+        with folder.writing(f"{name}.csv") as path:
+            write_csv(table, path)
+    images = figures.draw_all(tables, analysis.cohort)
+    for name, image in images.items():
+        with folder.writing(f"{name}.png") as path:
+            path.write_bytes(image)
+    page = report.page(analysis.cohort, tables, images, folder.settings)
+    with folder.writing(REPORT) as path:
+        path.write_text(page, "utf-8")

@@ -1,0 +1,113 @@
+"""Trains one run of a study, or reads it back if it is finished."""
+
+import dataclasses
+import gc
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+from keras_caps.experiments import phenotyping, scores
+from keras_caps.experiments.encoded_cohort import EncodedCohort
+from keras_caps.experiments.errors import Diverged
+from keras_caps.experiments.phenotyping_fit import fit_network
+from keras_caps.experiments.prediction import pose_core
+from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.training import History
+
+_OUTCOME = "outcome.json"
+POSE_STAGES = ("untrained", "trained")
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`scores` has, for each epoch, the predictions of the best model by then.
+
+    A run that diverged in its first epoch has no history, and predicts the label
+    frequencies.
+    """
+
+    seed: int
+    parameters: int
+    history: History
+    scores: list[np.ndarray]
+    poses: dict[str, np.ndarray]
+
+
+def run_once(
+    data: EncodedCohort,
+    study: RunFolder,
+    name: str,
+    settings: dict[str, Any],
+    *,
+    split: str,
+    with_poses: bool = False,
+    verbose: bool = True,
+) -> Run:
+    """The run in the subfolder `name`. Only a `"test"` run sees the test split."""
+    recorded = study.settings | settings
+    with RunFolder(study.claim(name), recorded, reuse=True) as folder:
+        if not folder.finished:
+            _train(data, folder, settings, split, with_poses, verbose)
+            gc.collect()
+        elif verbose:
+            print("Finished earlier.", file=sys.stderr)
+
+    outcome = json.loads((folder.path / _OUTCOME).read_bytes())
+    history = [
+        {key: np.nan if value is None else value for key, value in row.items()}
+        for row in outcome["history"]
+    ]
+    best = [row["best_epoch"] for row in history]
+    saved = {
+        epoch: np.load(folder.path / f"{split}-{epoch}.npy") for epoch in set(best)
+    }
+    stays = len(getattr(data.cohort, split).labels)
+    fallback = scores.label_frequencies(data.cohort.train.labels, stays)
+    stages = POSE_STAGES if with_poses and history else ()
+    return Run(
+        settings["seed"],
+        outcome["parameters"],
+        history,
+        [saved[epoch] for epoch in best] or [fallback],
+        {stage: np.load(folder.path / f"poses-{stage}.npy") for stage in stages},
+    )
+
+
+def _train(
+    data: EncodedCohort,
+    folder: RunFolder,
+    settings: dict[str, Any],
+    split: str,
+    with_poses: bool,
+    verbose: bool,
+) -> None:
+    model = data.network(settings)
+    poses = pose_core(model) if with_poses else None
+
+    def save(name: str, array: np.ndarray) -> None:
+        with folder.writing(f"{name}.npy") as path:
+            np.save(path, array)
+
+    if poses:
+        save("poses-untrained", data.apply(poses, split))
+    try:
+        history = fit_network(
+            model,
+            data,
+            settings,
+            folder=folder,
+            on_best=lambda epoch: save(f"{split}-{epoch}", data.predict(model, split)),
+            verbose=verbose,
+        )
+    except Diverged as error:
+        history = []
+        if verbose:
+            print(error, file=sys.stderr)
+    if history and split == "test":
+        phenotyping.save_results(model, data, history, folder)
+    if history and poses:
+        save("poses-trained", data.apply(poses, split))
+    parameters = phenotyping.count_parameters(model)
+    folder.write_json(_OUTCOME, {"parameters": parameters, "history": history})
