@@ -1,6 +1,7 @@
 """A TFDS builder whose prepared data belongs to the files it was made from."""
 
 import abc
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -52,7 +53,7 @@ class LocalInfo(tfds.core.DatasetInfo):
         """Does nothing: Google's bucket does not have these datasets."""
 
 
-class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Keeps one prepared copy for each state of the source files.
 
     TFDS knows a dataset by name and version alone, and would serve old data for a new
@@ -64,6 +65,8 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         self._source = source
         self._prepared_dir: Path | None = None
         self.was_reused = False
+        # TFDS reads the variable only once, when it is imported.
+        kwargs["data_dir"] = kwargs.get("data_dir") or os.environ.get("TFDS_DATA_DIR")
         super().__init__(**kwargs)
         self._original_state["source"] = source
 
@@ -105,7 +108,7 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
             return
         try:
             self.info.read_from_directory(prepared_dir)
-        except (OSError, ValueError, RuntimeError):
+        except Exception:  # JSON, protobuf and TFDS each have their own errors.
             raise DataError(
                 f"The prepared dataset in {prepared_dir} is damaged. Delete that "
                 "folder, and it is built again."
@@ -153,6 +156,9 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
                     "room there, or set TFDS_DATA_DIR to another folder."
                 ) from None
             self._move_to(target)  # Another process finished the same build first.
+        finally:
+            with contextlib.suppress(OSError):
+                target.parent.rmdir()  # It is empty only after a failure.
 
     def _split_generators(self, dl_manager: Any) -> Mapping[str, Examples]:
         return self._read()

@@ -19,6 +19,7 @@ from tfds_builders.mimic3_phenotyping import (
 )
 from tfds_builders.mimic3_phenotyping.channels import Channels
 from tfds_builders.mimic3_phenotyping.from_stay_files import BenchmarkFolder
+from tfds_builders.mimic3_phenotyping.values import warn_of_unreadable
 from tfds_builders.mimic3_phenotyping.variables import LABEL_NAMES, VARIABLE_NAMES
 from tfds_builders.sourced import Examples, LocalInfo, PathLike, SourcedBuilder
 
@@ -145,6 +146,7 @@ class Mimic3Phenotyping(SourcedBuilder):
         return {split: examples(split) for split in stays}
 
     def _metadata(self) -> dict[str, Any]:
+        warn_of_unreadable(self._found.folder, self._account)
         if not self._simulated:
             published.compare(self._account, clean=self._channels().clean)
         account = self._account.to_json(LABEL_NAMES, VARIABLE_NAMES)

@@ -17,8 +17,7 @@ _TIME_BITS = 39
 _YEAR_ZERO = np.datetime64("0000-01-01", "s").astype(np.int64)
 _EVENT = np.dtype([("key", np.int64), ("stay", np.int32), ("reading", np.int32)])
 
-SUPERSEDED = "dropped: a greater value has the same time"
-OUTSIDE = "dropped: not during a stay that is kept"
+_SUPERSEDED = "dropped: a greater value has the same time"
 
 
 class EventStore:
@@ -111,7 +110,7 @@ class EventStore:
                     int(stay),
                     Observations(hours[inside], variable[rows], value[rows]),
                 )
-        account.events[SUPERSEDED] += len(key) - len(starts)
+        account.events[_SUPERSEDED] += len(key) - len(starts)
         account.events["kept"] += used.sum()
 
 

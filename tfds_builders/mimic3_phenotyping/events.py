@@ -1,6 +1,5 @@
 """Streams the event tables, and keeps 16 bytes for each event that counts."""
 
-import collections
 import dataclasses
 
 import numpy as np
@@ -13,14 +12,17 @@ from tfds_builders.errors import DataError
 from tfds_builders.mimic3_phenotyping.channels import Channels
 from tfds_builders.mimic3_phenotyping.event_store import EventStore
 from tfds_builders.mimic3_phenotyping.sources import EVENT_TABLES, RawTables
-from tfds_builders.mimic3_phenotyping.values import Dropped, charted_value
+from tfds_builders.mimic3_phenotyping.values import (
+    Dropped,
+    charted_value,
+    warn_of_blanked_none,
+)
 from tfds_builders.mimic3_phenotyping.variables import VARIABLE_OF_ITEM, VARIABLES
 from tfds_builders.reading.rows import MISSING, NO_ID, Rows
 
 _NEW_EYE_OPENING_ITEM = 220739
 _IS_WANTED = np.zeros(max(VARIABLE_OF_ITEM) + 2, bool)
 _IS_WANTED[list(VARIABLE_OF_ITEM)] = True
-_OF_THE_COHORT = "of the cohort"
 
 # ITEMID, VALUE and VALUEUOM.
 Reading = tuple[int, str, str]
@@ -141,7 +143,7 @@ def read_events(
     select, readings = _Selector(stays, channels.clean), _Readings(channels)
     store = EventStore(stays)
 
-    def add(batch: _Batch) -> collections.Counter[str]:
+    def add(batch: _Batch) -> int:
         code = np.array([readings[r] for r in batch.readings], np.int32)[batch.reading]
         variable = np.array([VARIABLE_OF_ITEM[r[0]] for r in batch.readings], np.int8)
         kept = code >= 0
@@ -155,34 +157,26 @@ def read_events(
         account.events.update(batch.counts)
         for cause, count in zip(readings.causes, dropped, strict=True):
             account.events[cause.value] += count
-        return collections.Counter(
-            {"read": batch.counts["read"], _OF_THE_COHORT: len(code)}
-        )
+        return int(kept.sum())
 
     sizes = [p.stat().st_size for name in EVENT_TABLES for p in tables.paths[name]]
     with tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False) as progress:
         for name in EVENT_TABLES:
             progress.set_description(f"Reading {name}")
-            total: collections.Counter[str] = collections.Counter()
-            for part in tables.parts(name):
-                for batch in part.map(select, progress.update):
-                    total += add(batch)
-            account.rows[name] = total["read"]
-            if not total[_OF_THE_COHORT]:
+            read_before = account.events["read"]
+            usable = sum(
+                add(batch)
+                for part in tables.parts(name)
+                for batch in part.map(select, progress.update)
+            )
+            account.rows[name] = account.events["read"] - read_before
+            if not usable:
                 account.warn(
-                    f"No row of {tables.paths[name][0]} records one of the 17 "
+                    f"No row of {tables.paths[name][0]} has a usable value of the 17 "
                     "variables for a stay of the cohort."
                 )
     eye_openings = {text for item, text, _ in readings if item == _NEW_EYE_OPENING_ITEM}
     if eye_openings & MISSING and "None" not in eye_openings:
-        warn_of_blanked_none(str(tables.paths["CHARTEVENTS"][0]), account)
+        warn_of_blanked_none(tables.paths["CHARTEVENTS"][0], account)
     store.set_readings(readings.value, readings.strength)
     return store
-
-
-def warn_of_blanked_none(where: str, account: Account) -> None:
-    account.warn(
-        f"{where}: eye opening is sometimes blank and never `None`. pandas reads that "
-        "answer as missing unless it is given keep_default_na=False, so the patients "
-        "who do not open their eyes have probably been lost."
-    )

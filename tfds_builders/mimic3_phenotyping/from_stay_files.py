@@ -19,10 +19,13 @@ from tfds_builders.mimic3_phenotyping.channels import (
     Channels,
     Observations,
 )
-from tfds_builders.mimic3_phenotyping.events import warn_of_blanked_none
 from tfds_builders.mimic3_phenotyping.from_tables import Stays
 from tfds_builders.mimic3_phenotyping.sources import subfolder
-from tfds_builders.mimic3_phenotyping.values import Dropped, stay_file_value
+from tfds_builders.mimic3_phenotyping.values import (
+    Dropped,
+    stay_file_value,
+    warn_of_blanked_none,
+)
 from tfds_builders.reading import files
 from tfds_builders.reading.files import File
 from tfds_builders.reading.rows import Rows
@@ -93,7 +96,7 @@ class _StayReader:
 
     def warn(self, where: Path) -> None:
         if self._blank_eye_openings >= _BLANKS_THAT_TELL and not self._saw_none:
-            warn_of_blanked_none(str(where), self._account)
+            warn_of_blanked_none(where, self._account)
 
 
 def _lengths(rows: Rows) -> tuple[list[str], list[float]]:
@@ -121,7 +124,8 @@ class BenchmarkFolder:
     @classmethod
     def find(cls, folder: Path) -> "BenchmarkFolder":
         beside = files.tables_in(folder)
-        lists, stay_files = {}, {}
+        lists = {}
+        stay_files: dict[str, Path] = {}
         for part in ("train", "test"):
             if (inner := subfolder(folder, part)) is None:
                 raise DataError(f"{folder} has no folder {part}/ of stay files.")
@@ -223,11 +227,17 @@ def _listed_lengths(folder: Path) -> dict[str, float]:
     return lengths
 
 
+def _stay_name(path: Path) -> str:
+    """Gives the benchmark's name for one of its files, however it was saved."""
+    stem = _stem(path.name)
+    return f"{stem}.csv" if stem.endswith("_timeseries") else path.name
+
+
 def new_stays(
     paths: list[Path], where: Path, channels: Channels, account: Account
 ) -> list[tuple[str, np.ndarray]]:
     reader, lengths = _StayReader(channels, account), functools.cache(_listed_lengths)
-    names = [path.name.removesuffix(".gz") for path in paths]
+    names = list(map(_stay_name, paths))
     if len(set(names)) < len(names):
         names = [path.relative_to(where).as_posix() for path in paths]
     with tqdm(paths, "Reading stays", leave=False, delay=1) as progress:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfds_builders.account import SPLITS, Account
-from tfds_builders.mimic3_phenotyping import cohort, event_store, resources
+from tfds_builders.mimic3_phenotyping import cohort, resources
 from tfds_builders.mimic3_phenotyping.channels import Channels
 from tfds_builders.mimic3_phenotyping.event_store import EventStore
 from tfds_builders.mimic3_phenotyping.events import read_events
@@ -16,6 +16,7 @@ from tfds_builders.mimic3_phenotyping.sources import RawTables
 from tfds_builders.sourced import refuse_empty_splits
 
 _NO_OBSERVATION = "removed: no observation"
+_OUTSIDE = "dropped: not during a stay that is kept"
 
 # A stay's name, series and labels.
 Stays = Iterator[tuple[str, np.ndarray, np.ndarray]]
@@ -34,11 +35,16 @@ def _series(
     for stay, observations in store.observations(stays.index.to_numpy(), account):
         account.stays.update({_NO_OBSERVATION: -1, "kept": 1})
         yield stay, channels.series(observations, hours[stay])
+    _count_remaining_events(account)
+
+
+def _count_remaining_events(account: Account) -> None:
+    """Whatever is neither kept nor dropped for a reason lies outside every stay."""
     events = account.events
     kept = events.pop("kept", 0)
-    events[event_store.OUTSIDE] = 0
-    events[event_store.OUTSIDE] = 2 * events["read"] - events.total() - kept
-    events["kept"] = kept
+    events.pop(_OUTSIDE, None)
+    dropped = events.total() - events["read"]
+    events.update({_OUTSIDE: events["read"] - dropped - kept, "kept": kept})
 
 
 def labelled_stays(

@@ -109,7 +109,8 @@ def read_definitions(path: Path) -> dict[str, int | None]:
     groups = _load_yaml(path)
     if not isinstance(groups, dict):
         raise DataError(f"{path} does not map diagnosis groups to their codes.")
-    used, label_of = set(), {}
+    used = set()
+    label_of: dict[str, int | None] = {}
     for name, group in groups.items():
         codes = group.get("codes") if isinstance(group, dict) else None
         if not isinstance(codes, list) or not all(isinstance(c, str) for c in codes):

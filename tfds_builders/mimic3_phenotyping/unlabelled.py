@@ -8,7 +8,7 @@ from tfds_builders.account import Account
 from tfds_builders.errors import DataError
 from tfds_builders.mimic3_phenotyping import from_stay_files, from_tables, sources
 from tfds_builders.mimic3_phenotyping.channels import Channels
-from tfds_builders.mimic3_phenotyping.values import Dropped
+from tfds_builders.mimic3_phenotyping.values import warn_of_unreadable
 from tfds_builders.reading import files
 
 
@@ -29,9 +29,5 @@ def new_stays(
             f"{path} holds neither MIMIC-III's tables nor stay files, which have the "
             "column Hours and one column for each of the 17 variables."
         )
-    if count := account.events[Dropped.UNREADABLE.value]:
-        account.warn(
-            f"{path}: values that are neither a plain number nor one of the "
-            f"benchmark's categories were dropped: {count:,}."
-        )
+    warn_of_unreadable(path, account)
     return stays

@@ -2,7 +2,9 @@
 
 import enum
 import re
+from pathlib import Path
 
+from tfds_builders.account import Account
 from tfds_builders.mimic3_phenotyping import variables as v
 from tfds_builders.mimic3_phenotyping.channels import Channels
 from tfds_builders.mimic3_phenotyping.variables import Variable
@@ -113,3 +115,19 @@ def stay_file_value(
     if channels.clean and variable is v.INSPIRED_OXYGEN and number <= 0.01:
         number *= 100  # The benchmark divided a fraction by 100.
     return _checked(variable, number, channels.clean)
+
+
+def warn_of_unreadable(where: Path, account: Account) -> None:
+    if count := account.events[Dropped.UNREADABLE.value]:
+        account.warn(
+            f"{where}: values that are neither a plain number nor one of the "
+            f"benchmark's categories were dropped: {count:,}."
+        )
+
+
+def warn_of_blanked_none(where: Path, account: Account) -> None:
+    account.warn(
+        f"{where}: eye opening is sometimes blank and never `None`. pandas reads that "
+        "answer as missing unless it is given keep_default_na=False, so the patients "
+        "who do not open their eyes have probably been lost."
+    )

@@ -53,8 +53,9 @@ def _read_records(
             if name in named:
                 raise DataError(f"{file} has the same RecordID as {named[name].file}.")
             named[name] = record
-    if unreadable := account.events[records.UNREADABLE]:
-        account.warn(f"Values that are not plain numbers were dropped: {unreadable:,}.")
+    for cause in (records.UNREADABLE, records.UNKNOWN_PARAMETER, records.TOO_LATE):
+        if count := account.events[cause]:
+            account.warn(f"{count:,} of the records' rows were {cause}.")
     return named
 
 
@@ -116,9 +117,6 @@ def new_stays(path: Path, account: Account) -> Iterator[tuple[str, np.ndarray]]:
             f"{path} holds no PhysioNet 2012 record: a table with the columns Time, "
             "Parameter and Value."
         )
-    for cause in (records.UNKNOWN_PARAMETER, records.TOO_LATE):
-        if count := account.events[cause]:
-            account.warn(f"{path}: {count:,} rows {cause}.")
     if empty := sum(record.is_empty for record in named.values()):
         account.warn(
             f"{path}: records with no observation, whose scores rest on age, sex, "

@@ -23,15 +23,19 @@ from tfds_builders.reading.files import File
 from tfds_builders.reading.rows import Rows
 from tfds_builders.reading.table import Table
 
-UNREADABLE = "dropped: the value is not a number"
-UNKNOWN_PARAMETER = "dropped: blank or unknown parameter"
+UNREADABLE = "dropped: the value is not a plain number"
+UNKNOWN_PARAMETER = "dropped: unknown parameter"
 TOO_LATE = "dropped: after hour 48"
 
 _RECORD_ID = Variable("RecordID", -1, 0, 1e15)
 _PARAMETERS = (*VARIABLES, AGE, GENDER, HEIGHT, ICU_TYPE, _RECORD_ID)
 _INDEX = {variable.name.lower(): index for index, variable in enumerate(_PARAMETERS)}
+# Set c has rows without a name, which are no cause for a warning.
+_UNKNOWN, _BLANK = -1, -2
+_INDEX[""] = _BLANK
 _TYPICAL, _LOW, _HIGH = np.array([variable[1:] for variable in _PARAMETERS]).T
 _WEIGHT, _URINE = VARIABLE_NAMES.index("Weight"), VARIABLE_NAMES.index("Urine")
+_WHOLE = [_PARAMETERS.index(variable) for variable in (GENDER, ICU_TYPE, _RECORD_ID)]
 # Spreadsheets add seconds.
 _TIME = re.compile(r"(\d{1,4}):([0-5]\d)(?::00)?", re.ASCII)
 
@@ -55,7 +59,9 @@ def _parse(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     minute = np.array(list(map(_minute, rows.trimmed("Time").to_pylist())))
     rows.refuse(minute < 0, "Time", "expected the time since admission as HH:MM")
     names = rows.trimmed("Parameter").dictionary_encode()
-    known = [_INDEX.get(name.lower(), -1) for name in names.dictionary.to_pylist()]
+    known = [
+        _INDEX.get(name.lower(), _UNKNOWN) for name in names.dictionary.to_pylist()
+    ]
     parameter = np.array(known)[names.indices.to_numpy()]
     if (parameter < 0).all():
         raise DataError(f"{rows.file}, column Parameter: no name is the challenge's.")
@@ -63,6 +69,8 @@ def _parse(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     is_descriptor = parameter >= len(VARIABLES)
     if np.isnan(value[is_descriptor]).any():
         rows.where(is_descriptor).numbers("Value", optional=True)
+    is_fraction = np.isin(parameter, _WHOLE) & (value % 1 > 0)
+    rows.refuse(is_fraction, "Value", "expected a whole number")
     return minute, parameter, value
 
 
@@ -110,7 +118,8 @@ def read_record(file: File, account: Account) -> Record:
     is_empty = not (keep & ~on_admission).any()
     account.events["read"] += keep.sum()
     for cause, bad in (
-        (UNKNOWN_PARAMETER, parameter < 0),
+        ("dropped: blank parameter", parameter == _BLANK),
+        (UNKNOWN_PARAMETER, parameter == _UNKNOWN),
         (TOO_LATE, minute > STEPS * 60),
         (UNREADABLE, np.isnan(value)),
         ("dropped: unknown (-1) or impossible value", ~possible),

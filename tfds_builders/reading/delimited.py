@@ -15,7 +15,7 @@ from tfds_builders.errors import DataError
 from tfds_builders.reading.files import File, refuse_web_page
 
 MAX_LINE_BYTES = 1 << 20
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 _HEAD_BYTES = 1 << 16
 _MAX_TITLE_LINES = 30
 _DELIMITERS = ",;\t|"
@@ -34,8 +34,8 @@ class Layout:
 
 
 def column_key(name: str) -> str:
-    """Gives what is left of a column's name without case, spaces and quotes."""
-    return re.sub(r"[\s_\"'\ufeff]", "", name).upper()
+    """Gives what is left of a column's name without case, separators and quotes."""
+    return re.sub(r"[-\s_\"'\ufeff]", "", name).upper()
 
 
 def _head_lines(file: File) -> list[bytes]:

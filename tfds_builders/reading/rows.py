@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -21,6 +22,8 @@ MISSING = frozenset(
 )
 _NO_VALUE = pa.array(sorted(MISSING | {"None", "NaT", r"\N"}))
 _NULL = pa.scalar(None, pa.string())
+_WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0{1,2})?", re.ASCII)
+_EXPONENT = re.compile(r"-?\d\.(\d+)[eE]\+?(\d{1,2})", re.ASCII)
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
@@ -127,8 +130,8 @@ class Rows:
             if optional or not cells.null_count:
                 return cells.cast(pa.int64()).fill_null(NO_ID).to_numpy()
         distinct = self._present(column, optional).dictionary_encode()
-        digits = pc.extract_regex(distinct.dictionary, r"^(?P<n>-?\d{1,18})(?:[.,]0)?$")
-        numbers = pc.struct_field(digits, "n").cast(pa.int64()).take(distinct.indices)
+        whole = list(map(_whole_number, distinct.dictionary.to_pylist()))
+        numbers = pa.array(whole, pa.int64()).take(distinct.indices)
         bad = pc.and_(numbers.is_null(), distinct.is_valid())
         self.refuse(_to_numpy(bad), column, "expected a whole number")
         return numbers.fill_null(NO_ID).to_numpy()
@@ -190,3 +193,13 @@ class Rows:
 
 def _to_numpy(array: pa.Array) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
+
+
+def _whole_number(text: str) -> int | None:
+    if match := _WHOLE.fullmatch(text):
+        return int(match[1])
+    # An exponent is safe only if no digit was rounded away: 1.23E+02, not 1.23E+05.
+    if (match := _EXPONENT.fullmatch(text)) and int(match[2]) <= len(match[1]):
+        number = float(text)
+        return int(number) if number.is_integer() and abs(number) < 2**53 else None
+    return None

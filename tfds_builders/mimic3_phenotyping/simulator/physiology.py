@@ -38,7 +38,7 @@ SIGNALS = (
 )
 _LABELS = len(v.LABEL_NAMES)
 _SIGNALS_PER_TRACE = 3
-_STRENGTH = 0.55
+_STRENGTH = 0.48
 # The traces are the same for every seed, so a model carries over between cohorts.
 _WORLD_SEED = 2018
 

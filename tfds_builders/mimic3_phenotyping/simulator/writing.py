@@ -17,7 +17,7 @@ from tfds_builders.sourced import PathLike
 DEFAULT_STAYS = 4_000
 MIN_STAYS = 7
 # Raise this whenever a seed gives other tables, so that old ones are not reused.
-_VERSION = 1
+_VERSION = 2
 _MARKER = "SIMULATED.md"
 _HOURS_PER_BATCH = 40_000
 # The full database has 17% of its rows among the benchmark's items.
