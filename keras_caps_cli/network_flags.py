@@ -11,7 +11,7 @@ Flag = tuple[Callable[[str], Any], Any, str]
 # The defaults are repeated here so that --help need not load Keras; a test compares.
 # The library checks the ranges that the types do not.
 TRAINING: dict[str, Flag] = {
-    "epochs": (positive_int, 12, "the most epochs to train for"),
+    "epochs": (positive_int, 10, "the most epochs to train for"),
     "batch_size": (positive_int, 64, "stays in a batch"),
     "learning_rate": (positive_float, 0.001, "Adam's, halved on a plateau"),
     "weight_decay": (float, 0.05, "decoupled, as in AdamW"),
@@ -24,13 +24,13 @@ NETWORK: dict[str, Flag] = {
     "features": (positive_int, 120, "the features that capsules are made from"),
     "input_dropout": (float, 0.4, "of the summaries; channels get half of it"),
     "dropout": (float, 0.4, "inside the network"),
-    "primary_capsules": (positive_int, 16, "their number"),
+    "primary_capsules": (positive_int, 8, "their number"),
     "primary_dim": (positive_int, 8, "their dimension"),
     "hidden_capsules": (int, 0, "the size of a further routing layer; 0 for none"),
     "capsule_dim": (positive_int, 15, "of the hidden and output capsules"),
-    "capsule_dropout": (float, 0.0, "the share of child capsules dropped"),
-    "eta_start": (positive_float, 5.0, "spectral routing's eta at the first batch"),
-    "eta_end": (positive_float, 10.0, "its final value"),
+    "capsule_dropout": (float, 0.2, "the share of child capsules dropped"),
+    "eta_start": (positive_float, 10.0, "spectral routing's eta at the first batch"),
+    "eta_end": (positive_float, 20.0, "its final value"),
     "eta_steps": (positive_int, 600, "the batches from one to the other"),
     "iterations": (positive_int, None, "of the other routings"),
     "temperature": (positive_float, None, "of agglomerative routing"),

@@ -12,7 +12,7 @@ NETWORK = dict(phenotyping_network.__kwdefaults__ or {})
 del NETWORK["about"]
 TRAINING = {
     "loss": "bce",
-    "epochs": 12,
+    "epochs": 10,
     "batch_size": 64,
     "learning_rate": 0.001,
     "weight_decay": 0.05,
