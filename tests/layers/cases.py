@@ -98,12 +98,8 @@ def wrapped(cls, make_routing, *args, **fixed):
     return lambda **options: cls(make_routing(**options), *args, **fixed)
 
 
-def own_transform(cls, **fixed):
-    def make(**options):
-        transform = ScaledCopies(3, dtype=options.get("dtype"))
-        return cls(3, 4, transform=transform, **fixed, **options)
-
-    return make
+def own_transform(make):
+    return lambda: make(transform=ScaledCopies(3))
 
 
 DENSE, SEQUENCE, GRID = capsules(12, 4), capsules(7, 3, 4), capsules(5, 4, 2, 4)

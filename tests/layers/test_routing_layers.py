@@ -1,0 +1,273 @@
+"""What the routing layers promise beyond the contract."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_caps as kc
+from keras_caps.ops import plan
+from tests import layer_oracles as np_layers
+from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
+from tests.layers import cases, checks
+from tests.layers.cases import DENSE, Case, of, wrapped
+
+ROUTINGS = {
+    "spectral": cases.spectral,
+    "em": cases.em,
+    "dynamic": cases.dynamic,
+    "agglomerative": cases.agglomerative,
+}
+every_routing = pytest.mark.parametrize("make", ROUTINGS.values(), ids=ROUTINGS)
+every_class = pytest.mark.parametrize("cls", kc.layers.ROUTINGS.values())
+
+
+@every_routing
+@pytest.mark.parametrize("transform", ["residual", "linear", "matrix", "own"])
+def test_any_transform_with_any_routing(make, transform):
+    make = (
+        cases.own_transform(make)
+        if transform == "own"
+        else of(make, transform=transform)
+    )
+    case = Case(make, DENSE, np_layers.dense)
+    _, layer = case.model()
+    inputs = case.inputs()
+    assert_all_close(layer(inputs), case.expected(layer, inputs), 3e-4)
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes tiny layers take the routes of large ones. Gives the block counts."""
+    from keras_caps.ops import backend, votes
+
+    counts = []
+
+    def spy(function, blocked, shared, original=backend.map_blocks):
+        counts.append(blocked[0].shape[0])
+        return original(function, blocked, shared)
+
+    monkeypatch.setattr(plan, "CPU_BLOCK", 200)
+    monkeypatch.setattr(plan, "ACCELERATOR_BLOCK", 200)
+    monkeypatch.setattr(plan, "MOST_BLOCKS_HELD", 1)
+    monkeypatch.setattr(plan, "SMALLEST_FOLDED_BATCH", 1)
+    monkeypatch.setattr(backend, "map_blocks", spy)
+    monkeypatch.setattr(votes, "map_blocks", spy)
+    return counts
+
+
+def large_route_cases():
+    uneven = cases.capsules(13, 4)  # the last block is padded
+    for name, make in ROUTINGS.items():
+        for transform in ("linear", "residual"):
+            couplings = {} if name == "spectral" else {"return_couplings": True}
+            case = Case(
+                of(make, transform=transform, **couplings), uneven, np_layers.dense
+            )
+            yield pytest.param(case, id=f"{name}-{transform}")
+        conv = wrapped(
+            kc.ConvCapsule1D, of(make, transform="linear"), 2, padding="same"
+        )
+        case = Case(conv, cases.capsules(2, 2, 4), np_layers.convolution)
+        yield pytest.param(case, id=f"{name}-convolution")
+
+
+@pytest.mark.parametrize("case", large_route_cases())
+def test_routing_in_blocks_matches_numpy(case, small_blocks):
+    checks.assert_matches_oracle(case)
+    assert min(small_blocks) > 1
+
+
+@pytest.mark.parametrize(
+    "name, jit_compile",
+    [
+        ("dynamic", False),
+        ("conv2d-em", BACKEND == "tensorflow"),
+        pytest.param("em", BACKEND == "tensorflow", marks=pytest.mark.slow),
+        pytest.param("dynamic", BACKEND == "tensorflow", marks=pytest.mark.slow),
+    ],
+)
+def test_routing_in_blocks_fits_with_a_free_batch_size(name, jit_compile, small_blocks):
+    case = cases.CASES[name]
+    model, layer = case.model(jit_compile=jit_compile)
+    inputs = case.inputs(5)
+    expected = case.expected(layer, inputs)
+    assert_all_close(model.predict(inputs, 3, verbose=0), expected, 3e-4)
+    before = layer.get_weights()
+    model.compile("sgd", ["mse"] * len(expected))
+    model.fit(inputs, [y + 1 for y in expected], batch_size=3, verbose=0)
+    assert_finite(layer.get_weights())
+    assert np.any(layer.get_weights()[-1] != before[-1])
+
+
+@pytest.mark.parametrize("name", ["spectral", "em", "agglomerative", "conv2d-em"])
+def test_recomputation_changes_no_gradient(name):
+    checks.assert_matches_oracle(cases.CASES[name], recompute=True)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "agglomerative", "conv1d-dynamic"])
+def test_folded_votes_match_numpy(name):
+    checks.assert_matches_oracle(cases.CASES[name], plan.SMALLEST_FOLDED_BATCH)
+
+
+@every_class
+@pytest.mark.parametrize("children, parents", [(1, 3), (5, 1), (1, 1)])
+def test_one_child_or_one_parent(cls, children, parents):
+    case = Case(of(cls, parents, 4), cases.capsules(children, 4), np_layers.dense)
+    _, layer = case.model()
+    inputs = case.inputs()
+    outputs, _, gradients = checks.differentiate(layer, inputs)
+    assert_all_close(outputs, case.expected(layer, inputs), 1e-3)
+    assert_finite(gradients)
+
+
+@pytest.mark.parametrize("names", [[name] * 4 for name in ROUTINGS] + [list(ROUTINGS)])
+def test_a_stack_of_four_stays_finite(names):
+    layers = [kc.layers.ROUTINGS[name](4, 4) for name in names]
+    stack = keras.Sequential([keras.Input((6, 4)), *layers])
+    scales = np.array([0, 1e-6, 1e-3, 1, 255, 1e4])[:, None, None]
+    poses = np.float32(np.random.default_rng(0).normal(size=(6, 4)) * scales)
+    assert_finite(checks.differentiate(stack, [poses]))
+
+
+@every_routing
+def test_shared_transforms_take_any_number_of_children_in_any_order(make):
+    inputs = keras.Input((None, 4))
+    model = keras.Model(inputs, make(share_transform=True)(inputs))
+    random = np.random.default_rng(0)
+    for children in (3, 9, 20):
+        poses = np.float32(random.normal(size=(2, children, 4)))
+        shuffled = model.predict(random.permutation(poses, axis=1), verbose=0)
+        assert_all_close(shuffled, model(poses), 1e-3)
+
+
+@every_routing
+@pytest.mark.parametrize(
+    "between", [None, kc.FlattenCapsules, of(kc.ResidualTransform, 3, 4, shared=True)]
+)
+def test_a_masked_child_has_no_effect(make, between):
+    layers = [keras.layers.Masking(9.0), *([between()] if between else [])]
+    routing = make(share_transform=True)
+    model = keras.Sequential([keras.Input((None, 4)), *layers, routing])
+    poses = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
+    padded = np.pad(poses, [(0, 0), (1, 2), (0, 0)], constant_values=9.0)
+    assert_all_close(model(padded), model(poses))
+    assert routing.compute_mask(padded, np.ones((2, 9), bool)) is None
+
+
+@every_routing
+def test_a_masked_child_may_hold_nan(make):
+    layer = make()
+    pose, activation = cases.CASES["em"].inputs()
+    mask = np.broadcast_to(np.arange(12) < 9, (3, 12)).copy()
+    expected = layer((pose, activation * mask))
+    pose[:, 9:] = np.nan
+    assert_all_close(layer((pose, activation), mask=[mask, None]), expected)
+
+
+@pytest.mark.parametrize("transform", ["linear", "matrix"])
+def test_rescaling_the_transforms_leaves_agglomerative_routing_unchanged(transform):
+    layer = cases.agglomerative(transform=transform)
+    inputs = cases.CASES["em"].inputs()
+    expected = layer(inputs)
+    kernel = layer.transform_layer.kernel
+    scales = 10 ** np.random.default_rng(0).uniform(-3, 3, (12, 1, 3, 1))
+    kernel.assign(kernel.numpy() * scales)
+    assert_all_close(layer(inputs), expected)
+
+
+@every_routing
+def test_given_votes_are_routed_with_no_transform(make):
+    transform, inputs = kc.ResidualTransform(3, 4), cases.CASES["em"].inputs()
+    given, fused = make(), make(transform=transform)
+    assert_all_close(given(transform(inputs)), fused(inputs))
+    assert given.transform_layer is None
+
+
+def test_keras_initialisers_see_one_matrix_of_a_transform():
+    layer = kc.LinearTransform(20, 16, kernel_initializer="he_normal")
+    layer.build((None, 50, 8))
+    assert layer.kernel.numpy().var() == pytest.approx(2 / 8, rel=0.05)
+    layer = kc.MatrixTransform(2, 4, kernel_initializer="identity")
+    poses = np.float32(np.random.default_rng(0).normal(size=(1, 3, 4)))
+    assert_all_close(layer(poses)[0], np.stack([poses, poses], axis=1))
+
+
+def toy_problem():
+    random = np.random.default_rng(0)
+    centres, labels = random.normal(size=(15, 20)), random.integers(0, 15, 1500)
+    features = np.float32(centres[labels] + 0.5 * random.normal(size=(1500, 20)))
+    return features, np.eye(15, dtype="float32")[labels]
+
+
+def toy_accuracy(layers, epochs):
+    features, labels = toy_problem()
+    model = keras.Sequential([keras.Input((20,)), *layers, kc.CapsuleActivation()])
+    model.compile(keras.optimizers.Adam(3e-3), "binary_crossentropy")
+    model.fit(features[:1200], labels[:1200], 30, epochs, verbose=0)
+    predicted = arrays(model(features[1200:]))[0].argmax(axis=1)
+    return np.mean(predicted == labels[1200:].argmax(axis=1))
+
+
+@every_class
+@pytest.mark.parametrize("depth", [1, 2])
+def test_learns_15_classes_with_default_arguments(cls, depth):
+    keras.utils.set_random_seed(0)
+    hidden = [cls(8, 8) for _ in range(depth - 1)]
+    assert toy_accuracy([kc.PrimaryCapsule(8, 8), *hidden, cls(15, 8)], 10) > 0.9
+
+
+@pytest.mark.slow
+def test_em_learns_with_1152_children():
+    keras.utils.set_random_seed(0)
+    assert toy_accuracy([kc.PrimaryCapsule(1152, 8), kc.EMRouting(15, 8)], 2) > 0.9
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: kc.SpectralCapsule(0, 4),
+        lambda: kc.SpectralCapsule(3, 2.5),
+        lambda: kc.SpectralCapsule(True, 4),
+        lambda: kc.SpectralCapsule(3, 4, solver="power"),
+        lambda: kc.SpectralCapsule(3, 4, eta=float("nan")),
+        lambda: kc.EMRouting(3, 4, iterations=0),
+        lambda: kc.EMRouting(3, 4, variance_floor=0),
+        lambda: kc.EMRouting(3, 4, transform="conv"),
+        lambda: kc.EMRouting(3, 4, jit_compile="yes"),
+        lambda: kc.EMRouting(3, 4, transform=kc.LinearTransform(2, 4)).build((1, 5, 4)),
+        lambda: kc.EMRouting(
+            3, 4, transform=cases.ScaledCopies(3), share_transform=True
+        ),
+        lambda: kc.EMRouting(3, 5, transform="matrix").build((1, 5, 5)),
+        lambda: kc.EMRouting(3, 4, transform="matrix").build((1, 5, 9)),
+        lambda: kc.EMRouting(3, 4).build((1, None, 4)),
+        lambda: kc.EMRouting(3, 4).build([(1, 2, 5, 4), (1, 5)]),
+        lambda: kc.DynamicRouting(3, 4, kl_weight=-1),
+        lambda: kc.AgglomerativeRouting(3, 4, temperature=0),
+        lambda: kc.AgglomerativeRouting(3, 4, cooling="fast"),
+        lambda: kc.CapsuleDropout(1.0),
+        lambda: kc.ConvCapsule2D("em", 3),
+        lambda: kc.ConvCapsule2D(cases.em(), (3, 3, 3)),
+        lambda: kc.ConvCapsule2D(cases.em(), 3, padding="causal"),
+        lambda: kc.ConvCapsule1D(cases.em(), 5).build((1, 4, 2, 4)),
+        lambda: kc.PrimaryConvCapsule1D(2, 4, 3, strides=2, dilation_rate=2),
+    ],
+)
+def test_a_senseless_argument_is_explained(make):
+    with pytest.raises(ValueError, match=r"(?s)[Ee]xpect.*Received"):
+        make()
+
+
+@pytest.mark.parametrize(
+    "shape, advice", [((120,), "PrimaryCapsule"), ((6, 6, 4, 8), "FlattenCapsules")]
+)
+def test_the_error_names_the_layer_to_put_between(shape, advice):
+    with pytest.raises(ValueError, match=advice):
+        kc.SpectralCapsule(3, 4)(keras.Input(shape))
+
+
+def test_a_built_layer_refuses_another_number_of_children():
+    layer = cases.dynamic()
+    layer(np.ones((1, 5, 4)))
+    with pytest.raises(ValueError, match=r"built for \[children, dim\] = \[5, 4\]"):
+        layer(np.ones((1, 1, 4)))
