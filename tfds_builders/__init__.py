@@ -1,6 +1,6 @@
 """TensorFlow Datasets builders. Importing this package registers them."""
 
-from tfds_builders import mimic3_phenotyping, physionet2012
+from tfds_builders import mimic3_phenotyping, physionet2012, shapes
 from tfds_builders.account import format_account
 from tfds_builders.errors import DataError, DataWarning
 from tfds_builders.new_stays import read_stays
@@ -12,4 +12,5 @@ __all__ = [
     "mimic3_phenotyping",
     "physionet2012",
     "read_stays",
+    "shapes",
 ]
