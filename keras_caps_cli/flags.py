@@ -34,7 +34,11 @@ def seed_number(text: str) -> int:
 
 
 def add_run_flags(
-    parser: argparse.ArgumentParser, *, out: str | Path, seed: bool = True
+    parser: argparse.ArgumentParser,
+    *,
+    out: str | Path,
+    seed: bool = True,
+    devices: bool = True,
 ) -> None:
     group = parser.add_argument_group("the run")
     group.add_argument(
@@ -56,6 +60,12 @@ def add_run_flags(
         action="store_true",
         help="compute in float16 on a GPU and in bfloat16 on a CPU",
     )
+    if devices:
+        group.add_argument(
+            "--all-devices",
+            action="store_true",
+            help="split each batch over all of this machine's GPUs",
+        )
     group.add_argument(
         "--settings",
         type=Path,
@@ -83,6 +93,10 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     for name, value in settings.items():
         if name not in vars(flags):
             parser.error(f"{flags.settings} sets {name!r}, which is not a flag here")
+        if name in ("overwrite", "out", "settings"):
+            parser.error(
+                f"{flags.settings}: {name!r} can only be given on the command line"
+            )
         flag = actions[name].option_strings[0]
         if actions[name].nargs == 0:
             if not isinstance(value, bool):

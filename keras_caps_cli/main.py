@@ -10,7 +10,7 @@ from types import ModuleType
 
 from keras_caps_cli import jobs
 from keras_caps_cli.flags import parse
-from keras_caps_cli.startup import start_backend
+from keras_caps_cli.startup import on_all_devices, start_backend
 from keras_caps_cli.version import VERSION
 
 JOBS = tuple(module.name for module in pkgutil.iter_modules(jobs.__path__))
@@ -49,8 +49,10 @@ def job(
     flags = parse(job_parser(name, prog), sys.argv[1:] if argv is None else argv)
     try:
         device = start_backend(mixed_precision=getattr(flags, "mixed_precision", False))
-        print(f"Device: {device}", file=sys.stderr)
-        yield flags
+        spread = getattr(flags, "all_devices", False)
+        with on_all_devices() if spread else contextlib.nullcontext(1) as count:
+            print(f"Device: {count} {device}", file=sys.stderr)
+            yield flags
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
         raise SystemExit(INTERRUPTED) from None

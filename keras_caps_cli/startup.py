@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 
 
@@ -44,9 +45,33 @@ def start_backend(*, mixed_precision: bool = False) -> str:
         tf.function(lambda x: x + x, jit_compile=True)(tf.zeros(1))
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.formatwarning = _one_line
 
     if mixed_precision:
         half = "float16" if accelerated else "bfloat16"
         keras.config.set_dtype_policy(f"mixed_{half}")
     device = "GPU" if accelerated else "CPU"
     return f"{device}, {keras.backend.backend()}, {keras.config.dtype_policy().name}"
+
+
+@contextlib.contextmanager
+def on_all_devices() -> Iterator[int]:
+    """Models built inside train data-parallel. Gives the number of devices."""
+    import keras
+
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        found = tf.config.list_logical_devices
+        strategy = tf.distribute.MirroredStrategy(found("GPU") or found("CPU"))
+        with strategy.scope():
+            yield strategy.num_replicas_in_sync
+    elif keras.backend.backend() == "jax":
+        with keras.distribution.DataParallel().scope():
+            yield len(keras.distribution.list_devices())
+    else:
+        raise SystemExit("error: --all-devices needs the TensorFlow or JAX backend.")
+
+
+def _one_line(message: Warning | str, *_: object, **__: object) -> str:
+    return f"warning: {message}\n"

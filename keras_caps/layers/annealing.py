@@ -4,17 +4,17 @@ from typing import Any, TypeAlias
 
 import keras
 from keras import ops
+from keras.optimizers import schedules
 
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops.backend import Tensor
 from keras_caps.ops.checks import is_number
 
-Schedule: TypeAlias = keras.optimizers.schedules.LearningRateSchedule
-Annealed: TypeAlias = float | Schedule
+Annealed: TypeAlias = float | schedules.LearningRateSchedule
 
 
 def check_annealed(name: str, value: Any) -> Annealed:
-    if isinstance(value, Schedule):
+    if isinstance(value, schedules.LearningRateSchedule):
         return value
     if not is_number(value) or value <= 0:
         raise ValueError(
@@ -37,7 +37,7 @@ def add_step_counter(layer: CapsuleLayer) -> keras.Variable:
 
 
 def value_at(value: Annealed, step: Tensor, dtype: str) -> Tensor:
-    if isinstance(value, Schedule):
+    if isinstance(value, schedules.LearningRateSchedule):
         return ops.cast(value(ops.convert_to_tensor(step)), dtype)
     return ops.convert_to_tensor(value, dtype)
 

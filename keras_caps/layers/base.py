@@ -10,7 +10,7 @@ from keras import ops
 from keras_caps.ops.backend import Tensor
 from keras_caps.ops.vectors import routing_dtype
 
-_Class = TypeVar("_Class", bound=type)
+_Class = TypeVar("_Class", bound=Callable)
 _OPTION_KINDS: dict[str, Any] = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,

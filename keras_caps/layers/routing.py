@@ -109,6 +109,8 @@ class Routing(CapsuleLayer):
         self.return_couplings = False
         # How often each transform votes: `ClassCapsule` uses it at every position.
         self._positions = 1
+        # While set, it is shown the couplings, which the model need not return.
+        self._observer: Callable[[Tensor], None] | None = None
         self._set_weight_options(
             "kernel", kernel_initializer, kernel_regularizer, kernel_constraint
         )
@@ -287,14 +289,17 @@ class Routing(CapsuleLayer):
             window=window,
             pools=self._pools,
             pure=algorithm is not None,
-            return_couplings=self.return_couplings,
+            return_couplings=self.return_couplings or self._observer is not None,
             recompute=self.recompute,
         )
         compile_it = self.jit_compile
         if compile_it == "auto":
             compile_it = self._compiles_well() and plan.pays_to_compile(pose, weights)
         run = backend.compiled(plan) if compile_it and plan.pure else plan
-        return run(pose, activation, *weights, *self._settings(training))
+        results = run(pose, activation, *weights, *self._settings(training))
+        if self._observer is not None:
+            self._observer(results[2])
+        return results[: 3 if self.return_couplings else 2]
 
     def _route_by_subclass(self, votes: Votes) -> Routed:
         pose, activation = self.route(

@@ -1,9 +1,14 @@
 """The papers' networks, assembled from the public layers."""
 
+from keras_caps.models.grouping import grouping_network
+from keras_caps.models.images import image_network, with_decoder
 from keras_caps.models.phenotyping import phenotyping_network
 from keras_caps.models.series_encoding import SeriesEncoding
 
 __all__ = [
+    "grouping_network",
+    "image_network",
+    "with_decoder",
     "SeriesEncoding",
     "phenotyping_network",
 ]

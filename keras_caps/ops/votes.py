@@ -192,7 +192,7 @@ class FoldedVotes(Votes):
         return ops.sum(map_blocks(self._fold, self._operands, [query])[0], axis=0)
 
     @functools.cached_property
-    def _operands(self) -> Tensors:
+    def _operands(self) -> tuple[Tensor, Tensor]:
         pose, kernel = self._weighted, self._kernel
         if self._block_size is not None:
             pose = cut_into_blocks(pose, self._block_size)

@@ -1,0 +1,182 @@
+"""Trains and scores an image classifier."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.image_batches import one_cycle_adam, shuffled_batches
+from keras_caps.experiments.routing_settings import RoutingSettings
+from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.training import History, fit
+from keras_caps.layers import SpreadMargin
+from keras_caps.losses import MarginLoss, SpreadLoss
+from keras_caps.models.images import DECODER, image_network, with_decoder
+
+# Each split's images `[count, rows, columns, channels]`, and what is known of them.
+ImageSplits = Mapping[str, tuple[np.ndarray, np.ndarray]]
+_RECONSTRUCTION_WEIGHT = 0.0005  # of the sum of squared errors, as in CapsNet
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageSettings(RoutingSettings):
+    network: str = "small"
+    capsule_types: int | None = None
+    capsule_dim: int = 16
+    dropout: float = 0.0
+    epochs: int = 6
+    batch_size: int = 64
+    learning_rate: float | None = None
+    seed: int = 0
+
+
+def fingerprint(splits: ImageSplits) -> str:
+    """Tells datasets apart, so that a run never resumes on other data."""
+    digest = hashlib.sha256()
+    for name in sorted(splits):
+        for array in splits[name]:
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+def _steps_per_epoch(splits: ImageSplits, settings: ImageSettings) -> int:
+    return max(len(splits["train"][0]) // settings.batch_size, 1)
+
+
+def build_classifier(splits: ImageSplits, settings: ImageSettings) -> keras.Model:
+    keras.utils.set_random_seed(settings.seed)
+    routing = settings.routing or ("em" if settings.network == "matrix" else "dynamic")
+    steps = settings.epochs * _steps_per_epoch(splits, settings)
+    options = settings.routing_options(routing, steps)
+    if settings.network == "plain" and (options or settings.routing):
+        raise InputError("The plain network has no routing to choose or set.")
+    shape = splits["train"][0].shape[1:]
+    try:
+        return image_network(
+            shape,
+            1 + max(int(labels.max()) for _, labels in splits.values()),
+            network=settings.network,
+            routing=routing,
+            capsule_types=settings.capsule_types,
+            capsule_dim=settings.capsule_dim,
+            dropout=settings.dropout,
+            **options,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"Cannot build the {settings.network} network for images of shape "
+            f"{shape}: {error}"
+        ) from error
+
+
+def accuracy(classifier: keras.Model, images: np.ndarray, labels: np.ndarray) -> float:
+    scores = classifier.predict(images, batch_size=100, verbose=0)
+    return float(np.mean(scores.argmax(axis=1) == labels))
+
+
+def fit_classifier(
+    classifier: keras.Model,
+    splits: ImageSplits,
+    settings: ImageSettings,
+    **fit_options: Any,
+) -> tuple[History, keras.Model]:
+    """Trains with the network's own loss. Also returns the model that was compiled."""
+    import tensorflow as tf
+
+    steps = _steps_per_epoch(splits, settings)
+    trainer = classifier
+    loss: Any = MarginLoss()
+    weights = None
+    if settings.network == "plain":
+        loss = keras.losses.SparseCategoricalCrossentropy()
+    elif settings.network == "matrix":
+        rising = keras.optimizers.schedules.PolynomialDecay
+        margin = SpreadMargin(
+            rising(0.2, steps * settings.epochs, 0.9), dtype="float32"
+        )
+        trainer = keras.Model(classifier.input, margin(classifier.output))
+        loss = SpreadLoss(margin)
+    elif settings.network == "capsnet":
+        trainer, pixels = with_decoder(classifier), splits["train"][0][0].size
+        loss = {"scores": loss, "reconstruction": "mse"}
+        weights = {"scores": 1.0, "reconstruction": _RECONSTRUCTION_WEIGHT * pixels}
+    rate = settings.learning_rate or (1e-3 if settings.network == "capsnet" else 5e-3)
+    trainer.compile(one_cycle_adam(rate, steps * settings.epochs), loss, weights)
+
+    def make_batch(images: Any, labels: Any) -> tuple[Any, Any]:
+        images, labels = tf.cast(images, "float32"), tf.cast(labels, "int32")
+        if settings.network != "capsnet":
+            return images, labels
+        targets = {"scores": labels, "reconstruction": images / 255}
+        return {"image": images, "label": labels}, targets
+
+    history = fit(
+        trainer,
+        shuffled_batches(
+            make_batch,
+            splits["train"],
+            batch_size=settings.batch_size,
+            steps=steps,
+            seed=settings.seed,
+        ),
+        epochs=settings.epochs,
+        validate=lambda _: {
+            "val_accuracy": accuracy(classifier, *splits["validation"])
+        },
+        monitor="val_accuracy",
+        mode="max",
+        **fit_options,
+    )
+    return history, trainer
+
+
+def training_time(history: History) -> dict[str, float]:
+    return {key: sum(row[key] for row in history) for key in ("seconds", "cpu_seconds")}
+
+
+def train_image_classifier(
+    splits: ImageSplits,
+    out: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Trains a network from `keras_caps.models.image_network`, and tests it once.
+
+    It writes `model.keras` and `metrics.json`, and for CapsNet `decoder.keras`.
+
+    Args:
+        splits: `"train"`, `"validation"` and `"test"`, each as uint8 images
+            `[count, rows, columns, channels]` and class numbers.
+        out: The run's folder. An unfinished run there resumes.
+        overwrite: Replace the run that is in `out`.
+        **settings: The flags of `keras-caps image_classification`, with underscores.
+
+    Returns:
+        What `metrics.json` holds.
+    """
+    chosen = ImageSettings(**settings)
+    classifier = build_classifier(splits, chosen)
+    record = dataclasses.asdict(chosen) | {"data": fingerprint(splits)}
+    outputs = ("model.keras", "decoder.keras", "metrics.json")
+    with RunFolder(out, record, outputs=outputs, overwrite=overwrite) as folder:
+        history, trainer = fit_classifier(classifier, splits, chosen, folder=folder)
+        with folder.writing("model.keras") as path:
+            keras.Model(classifier.input, classifier.output).save(path)
+        if chosen.network == "capsnet":
+            with folder.writing("decoder.keras") as path:
+                trainer.get_layer(DECODER).save(path)
+        metrics = {
+            "test_accuracy": accuracy(classifier, *splits["test"]),
+            "validation_accuracy": max(row["val_accuracy"] for row in history),
+            "weights": classifier.count_params(),
+            **training_time(history),
+            "history": history,
+        }
+        folder.write_json("metrics.json", metrics)
+    return metrics

@@ -1,0 +1,117 @@
+"""The table of Wang and Liu, with baselines, and a study of the temperature."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from keras_caps.experiments.images import ImageSplits
+from keras_caps.experiments.run_folder import atomic
+from keras_caps.experiments.shapes import GroupingSettings, run_grouping
+from keras_caps.experiments.shapes_plots import plot_temperatures
+from keras_caps.experiments.shapes_score import (
+    connected_components,
+    grouping_scores,
+    k_means,
+)
+
+PUBLISHED = {
+    "dynamic": {3: 0.647, 5: 0.830, 10: 0.862, 15: 0.879},
+    "agglomerative": {3: 0.816, 5: 0.901, 10: 0.911, 15: 0.914},
+}
+_BASELINES = {"connected components": connected_components, "k-means": k_means}
+_ANNEALED_FROM = 10  # times the final temperature
+
+
+@dataclasses.dataclass(frozen=True)
+class ShapesStudy:
+    """Each run has a folder under `out`, and one that has finished is not repeated."""
+
+    splits: ImageSplits
+    out: str | os.PathLike[str]
+    settings: Mapping[str, Any]
+    overwrite: bool = False
+
+    def _run(self, name: str, *, test: bool, **settings: Any) -> dict[str, Any]:
+        chosen = GroupingSettings(**{**self.settings, **settings})
+        name = f"{name}-seed{chosen.seed}"
+        print(f"Run {name}", file=sys.stderr)
+        keras.backend.clear_session()
+        return run_grouping(
+            self.splits,
+            Path(self.out, name),
+            chosen,
+            test=test,
+            reuse=True,
+            overwrite=self.overwrite,
+        )
+
+    def _write(self, name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
+        table = pd.DataFrame(rows)
+        with atomic(Path(self.out, name)) as path:
+            table.to_csv(path, index=False)
+        return table
+
+    def table(self, iterations: Sequence[int], routings: Sequence[str]) -> pd.DataFrame:
+        """Test scores. With one iteration the couplings are uniform: the control."""
+        rows = []
+        for routing in routings:
+            for count in iterations:
+                metrics = self._run(
+                    f"{routing}-{count}", test=True, routing=routing, iterations=count
+                )
+                rows.append(
+                    {
+                        "method": routing,
+                        "iterations": str(count),
+                        "test_ami": metrics["test_ami"],
+                        "published": PUBLISHED[routing].get(count),
+                        "training_cpu_seconds": round(metrics["cpu_seconds"]),
+                    }
+                )
+        images, groups = self.splits["test"]
+        for name, group in _BASELINES.items():
+            found = np.stack([group(image[..., 0]) for image in images])
+            rows.append(
+                {"method": name, "test_ami": grouping_scores(groups, found).mean()}
+            )
+        return self._write("table.csv", rows)
+
+    def temperatures(
+        self, fixed: Sequence[float], annealed: Sequence[float]
+    ) -> pd.DataFrame:
+        """Validation scores of agglomerative routing, by final temperature."""
+        runs: list[tuple[str, float, dict[str, float]]] = [
+            ("fixed", t, {}) for t in fixed
+        ]
+        runs += [
+            ("annealed", t, {"temperature_start": _ANNEALED_FROM * t}) for t in annealed
+        ]
+        runs += [("cooled", t, {"cooling": _ANNEALED_FROM}) for t in annealed]
+        legend = {
+            "fixed": "fixed",
+            "annealed": f"falling {_ANNEALED_FROM}-fold over the training",
+            "cooled": f"falling {_ANNEALED_FROM}-fold over the iterations",
+        }
+        rows = []
+        for kind, final, more in sorted(runs, key=lambda run: run[1]):
+            metrics = self._run(
+                f"{kind}-{final:g}", test=False, temperature=final, **more
+            )
+            rows.append(
+                {
+                    "schedule": legend[kind],
+                    "temperature": final,
+                    "validation_ami": metrics["validation_ami"],
+                }
+            )
+        table = self._write("temperatures.csv", rows)
+        with atomic(Path(self.out, "temperatures.png")) as path:
+            plot_temperatures(table, path)
+        return table

@@ -1,0 +1,137 @@
+"""Image classifiers: CapsNet, the matrix-capsule network, and a small pair."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_caps.layers import (
+    ROUTINGS,
+    CapsuleActivation,
+    CapsuleDropout,
+    ClassCapsule,
+    ConvCapsule2D,
+    FlattenCapsules,
+    PrimaryConvCapsule2D,
+    Routing,
+    SelectCapsule,
+)
+from keras_caps.ops import checks
+
+NETWORKS = ("small", "plain", "capsnet", "matrix")
+# The names of layers that other code looks up.
+CAPSULES, DECODER = "class_capsules", "decoder"
+
+
+def image_network(
+    image_shape: Sequence[int],
+    classes: int,
+    *,
+    network: str = "small",
+    routing: str | None = None,
+    capsule_types: int | None = None,
+    capsule_dim: int = 16,
+    dropout: float = 0.0,
+    **routing_options: Any,
+) -> keras.Model:
+    """Builds a model from pixels of 0 to 255 to a score from 0 to 1 for each class.
+
+    Args:
+        image_shape: `[rows, columns, channels]`.
+        classes: The number of classes.
+        network: `"capsnet"` is that of Sabour et al. and `"matrix"` that of Hinton et
+            al., in its smaller widths. `"small"` trains on a CPU, and `"plain"` is the
+            same with dense layers of as many weights in place of its capsules.
+        routing: A key of `keras_caps.layers.ROUTINGS`. By default `"em"` for the
+            matrix network, and `"dynamic"` for the others.
+        capsule_types: The number of primary capsules at each position.
+        capsule_dim: The size of a class capsule.
+        dropout: The share of primary capsules, or of plain features, that is dropped.
+        **routing_options: For the routing layers.
+
+    Example:
+
+    >>> keras_caps.models.image_network((28, 28, 1), 10, routing="em").output_shape
+    (None, 10)
+    """
+    checks.one_of("network", network, NETWORKS)
+    routing = routing or ("em" if network == "matrix" else "dynamic")
+    checks.one_of("routing", routing, ROUTINGS)
+    routing_options.setdefault(
+        "transform", "matrix" if network == "matrix" else "linear"
+    )
+
+    def route(count: int, name: str | None = None) -> Routing:
+        return ROUTINGS[routing](count, capsule_dim, name=name, **routing_options)
+
+    images = keras.Input(tuple(image_shape), name="image")
+    x = layers.Rescaling(1 / 255)(images)
+    types = capsule_types or {"capsnet": 32, "matrix": 8}.get(network, 4)
+    if network == "plain":
+        scores = _plain_head(_small_stem(x), types, capsule_dim, dropout, classes)
+        return keras.Model(images, scores, name=network)
+
+    if network == "matrix":
+        x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
+        x = CapsuleDropout(dropout)(PrimaryConvCapsule2D(types, capsule_dim)(x))
+        capsules = _matrix_layers(x, route, classes)
+    else:
+        if network == "capsnet":
+            x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
+        else:
+            x, dim, size = _small_stem(x), 16, 3
+        # EM reads agreement from the votes' spread, which unit poses would shrink.
+        activation = "sigmoid" if routing == "em" else "squash"
+        x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=activation)(x)
+        x = CapsuleDropout(dropout)(FlattenCapsules()(x))
+        capsules = route(classes, CAPSULES)(x)
+    scores = CapsuleActivation(dtype="float32")(capsules)
+    return keras.Model(images, scores, name=network)
+
+
+def _small_stem(x: Any) -> Any:
+    for filters, size, strides in (32, 5, 2), (48, 3, 2), (64, 3, 1):
+        x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
+        x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
+    return x
+
+
+def _plain_head(x: Any, types: int, dim: int, dropout: float, classes: int) -> Any:
+    x = layers.Flatten()(layers.Conv2D(types * 16, 3, 2, activation="relu")(x))
+    x = layers.Dense(classes * dim, activation="relu")(layers.Dropout(dropout)(x))
+    return layers.Dense(classes, activation="softmax", dtype="float32")(x)
+
+
+def _matrix_layers(x: Any, route: Callable[..., Routing], classes: int) -> Any:
+    x = ConvCapsule2D(route(16), 3, strides=2)(x)
+    x = ConvCapsule2D(route(16), 3)(x)
+    return ClassCapsule(route(classes), name=CAPSULES)(x)
+
+
+def with_decoder(classifier: keras.Model) -> keras.Model:
+    """Adds CapsNet's reconstruction decoder to a model from `image_network`.
+
+    Returns:
+        A model from `{"image", "label"}` to `{"scores", "reconstruction"}`, whose
+        pixels run from 0 to 1. Its layer `"decoder"` is a model from `SelectCapsule`'s
+        output to the reconstruction.
+    """
+    shape = classifier.input_shape[1:]
+    label = keras.Input((), dtype="int32", name="label")
+    selected = SelectCapsule()(classifier.get_layer(CAPSULES).output, labels=label)
+    decoder = keras.Sequential(
+        [
+            keras.Input(selected.shape[1:]),
+            layers.Dense(512, activation="relu"),
+            layers.Dense(1024, activation="relu"),
+            layers.Dense(math.prod(shape), activation="sigmoid"),
+            layers.Reshape(shape, dtype="float32"),
+        ],
+        name=DECODER,
+    )
+    return keras.Model(
+        {"image": classifier.input, "label": label},
+        {"scores": classifier.output, "reconstruction": decoder(selected)},
+    )

@@ -1,0 +1,52 @@
+"""Make the table of routings and iterations on shapes, and study the temperature.
+
+Each run has its own folder. The same command goes on from where it stopped.
+"""
+
+import argparse
+from typing import Any
+
+from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
+from keras_caps_cli.image_data import load_shapes
+from keras_caps_cli.jobs.shapes import add_shapes_flags
+from keras_caps_cli.routing_flags import TRAINING_FLAGS, add_setting_flags, given
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    def add_list(flag: str, default: list, text: str, **options: Any) -> None:
+        text += f" (default: {' '.join(map(str, default))})"
+        parser.add_argument(flag, nargs="+", default=default, help=text, **options)
+
+    parts, routings = ["table", "temperature"], ["agglomerative", "dynamic"]
+    add_list("--parts", parts, "what to make", choices=parts)
+    add_list("--routings", routings, "the table's rows", choices=routings)
+    add_list(
+        "--iterations", [1, 3, 5, 10, 15], "its columns", type=positive_int, metavar="N"
+    )
+    number: dict[str, Any] = {"type": positive_float, "metavar": "X"}
+    add_list("--fixed", [0.01, 0.03, 0.1, 0.3, 1.0], "fixed temperatures", **number)
+    add_list("--annealed", [0.01, 0.03, 0.1], "temperatures to fall to", **number)
+    add_shapes_flags(parser)
+    add_run_flags(parser, out="runs/shapes-study")
+    add_setting_flags(parser, TRAINING_FLAGS)
+
+
+def settings(flags: argparse.Namespace) -> dict[str, Any]:
+    """The settings that all of the study's runs share."""
+    return given(flags, [*TRAINING_FLAGS, "preset", "transform", "seed"])
+
+
+def show(table: Any) -> None:
+    print(table.round(3).astype(object).fillna("").to_string(index=False))
+
+
+def run(flags: argparse.Namespace) -> None:
+    from keras_caps.experiments.shapes_study import ShapesStudy
+
+    study = ShapesStudy(
+        load_shapes(flags.limit), flags.out, settings(flags), flags.overwrite
+    )
+    if "table" in flags.parts:
+        show(study.table(flags.iterations, flags.routings))
+    if "temperature" in flags.parts:
+        show(study.temperatures(flags.fixed, flags.annealed))

@@ -1,0 +1,110 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+
+from keras_caps import experiments
+from keras_caps.experiments import InputError, shapes, training
+from keras_caps.experiments.image_batches import shuffled_batches
+from keras_caps.experiments.routing_settings import RoutingSettings
+from keras_caps.experiments.shapes_score import connected_components, k_means
+from keras_caps.experiments.shapes_study import ShapesStudy
+from tests.images import bar_splits, shape_splits
+
+QUICK = {"epochs": 2, "batch_size": 16, "iterations": 2}
+
+
+def test_the_score_ignores_overlap_and_normalises_by_the_larger_entropy():
+    true = np.repeat([0, 1, 2], 2000).reshape(1, 60, 100)
+    found = np.repeat([0, 1, 0, 1, 2, 3], 1000).reshape(true.shape)
+    # One bit is shared, of the two bits in four equal groups.
+    assert experiments.grouping_scores(true, found) == pytest.approx([0.5], abs=1e-3)
+
+
+@pytest.mark.parametrize("group", [connected_components, k_means])
+def test_the_baselines_find_shapes_that_lie_apart(group):
+    true = np.zeros((28, 28), int)
+    true[:4, :4], true[20:, :4], true[10:14, 20:] = 1, 2, 3
+    assert experiments.grouping_scores(true[None], group(true > 0)[None]) == [1]
+
+
+def test_batches_go_through_every_example_before_any_repeats():
+    batches = shuffled_batches(
+        lambda x: x, (np.arange(10),), batch_size=2, steps=3, seed=0
+    )
+    seen = np.concatenate([b for epoch in range(4) for b in batches(epoch)])
+    assert sorted(seen[:10]) == sorted(seen[10:20]) == list(range(10))
+    assert list(seen[:10]) != list(seen[10:20])
+
+
+def test_routing_settings_become_schedules_and_foreign_ones_are_refused():
+    settings = RoutingSettings(temperature=0.1, temperature_start=0.9)
+    falling = settings.routing_options("agglomerative", 10)["temperature"]
+    assert [float(falling(step)) for step in (0, 5, 10)] == pytest.approx(
+        [0.9, 0.3, 0.1]
+    )
+    with pytest.raises(InputError, match="no setting temperature"):
+        settings.routing_options("em", 10)
+
+
+def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
+    tmp_path, monkeypatch
+):
+    splits = shape_splits()
+    whole = experiments.train_grouping(splits, tmp_path / "whole", **QUICK)
+    assert whole["history"][1]["loss"] < whole["history"][0]["loss"]
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    # Other true groups in training must change nothing, since they are never read.
+    splits["train"] = splits["train"][0], 0 * splits["train"][1]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(training, "_log", interrupt)
+        experiments.train_grouping(splits, tmp_path / "cut", **QUICK)
+    resumed = experiments.train_grouping(splits, tmp_path / "cut", **QUICK)
+    assert resumed["history"][1]["loss"] == pytest.approx(whole["history"][1]["loss"])
+
+    model = keras.saving.load_model(tmp_path / "cut" / "model.keras")
+    stored = json.loads((tmp_path / "cut" / "metrics.json").read_text())
+    assert shapes.evaluate(model, *splits["test"])[1].mean() == stored["test_ami"]
+    assert (tmp_path / "cut" / "groups.png").stat().st_size
+
+
+def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
+    study = ShapesStudy(shape_splits(32), tmp_path, {"epochs": 1})
+    table = study.table([1], ["dynamic"])
+    assert list(table.method) == ["dynamic", "connected components", "k-means"]
+    assert len(study.temperatures([0.1], [])) == 1
+    assert (tmp_path / "temperatures.png").exists()
+    monkeypatch.delattr(shapes, "fit_grouping")
+    assert study.table([1], ["dynamic"]).equals(table)
+
+
+@pytest.mark.parametrize(
+    "network, side",
+    [("small", 12), ("plain", 12), ("capsnet", 18), ("matrix", 14)],
+)
+def test_each_classifier_trains_and_reloads(network, side, tmp_path):
+    splits = bar_splits(side)
+    options = {} if network == "plain" else {"iterations": 1}
+    metrics = experiments.train_image_classifier(
+        splits,
+        tmp_path,
+        network=network,
+        capsule_types=2,
+        epochs=3,
+        batch_size=4,
+        **options,
+    )
+    assert metrics["test_accuracy"] > 0.9
+    images, labels = splits["test"]
+    scores = keras.saving.load_model(tmp_path / "model.keras")(images)
+    assert np.mean(np.argmax(scores, axis=1) == labels) == metrics["test_accuracy"]
+    assert (tmp_path / "decoder.keras").exists() == (network == "capsnet")
+
+
+def test_images_too_small_for_the_network_are_explained(tmp_path):
+    with pytest.raises(InputError, match=r"capsnet network for images of shape \(12,"):
+        experiments.train_image_classifier(bar_splits(), tmp_path, network="capsnet")
