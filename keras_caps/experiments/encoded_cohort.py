@@ -66,7 +66,8 @@ class EncodedCohort:
             "source": cohort.source,
         }
         keras.utils.set_random_seed(int(settings["seed"]))
-        options = {name: settings[name] for name in NETWORK} | {"steps": self.steps}
+        options = {name: settings[name] for name in NETWORK}
+        options["steps"] = self.steps
         try:
             return phenotyping_network(
                 encoding, cohort.label_names, about=about, **options

@@ -14,7 +14,7 @@ TRAINING = {
     "loss": "bce",
     "epochs": 10,
     "batch_size": 64,
-    "learning_rate": 0.001,
+    "learning_rate": 0.003,
     "weight_decay": 0.05,
     "average_epochs": 1.0,
     "primary_weight": 10.0,

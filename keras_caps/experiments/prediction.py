@@ -4,7 +4,7 @@ import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -21,7 +21,7 @@ from keras_caps.experiments.windows import (
 from keras_caps.models.phenotyping import CAPSULES, CORE, NAMES, WINDOW
 from keras_caps.models.series_encoding import SeriesEncoding
 
-ModelOrPath = keras.Model | str | os.PathLike[str]
+ModelOrPath: TypeAlias = keras.Model | str | os.PathLike[str]
 
 
 def predict_labels(model: ModelOrPath, stays: Any) -> pd.DataFrame:

@@ -82,7 +82,7 @@ class SeriesEncoding(keras.layers.Layer):
     def adapt(self, windows: np.ndarray) -> None:
         """Learns each channel's scale from `[stays, steps, channels]`."""
         real = windows.any(axis=-1)
-        mask_of = dict(map(tuple, self.measured))
+        mask_of = {pair[0]: pair[1] for pair in self.measured}
         scales = []
         for channel in range(self.channels):
             rows = windows[..., mask_of[channel]] > 0 if channel in mask_of else real

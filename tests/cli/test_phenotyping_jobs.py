@@ -47,6 +47,21 @@ def test_flags_have_the_librarys_names_and_defaults():
     assert expected.keys() - found.keys() == {"model", "loss", "skip", "verbose"}
 
 
+def test_physionet_has_defaults_of_its_own_that_flags_override():
+    words = ["--dataset=physionet2012", "--dropout=0"]
+    settings = phenotyping.settings(job_parser("phenotyping").parse_args(words))
+    assert (settings["capsule_dropout"], settings["dropout"]) == (0.2, 0)
+
+
+@pytest.mark.slow
+def test_default_run_is_well_above_the_label_frequencies(tmp_path):
+    command("phenotyping", "--out", tmp_path)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    baseline = metrics["label_frequency_baseline"]["micro"]["auroc"]
+    assert metrics["test"]["micro"]["auroc"] > baseline + 0.08
+
+
+@pytest.mark.filterwarnings("ignore:The benchmark's rules leave out")
 def test_small_study_of_simulated_stays_and_its_model_on_new_ones(tmp_path, capsys):
     study = ["--stays=120", "--seeds=1", "--models", "spectral", "conv", "logistic"]
     study += ["--sweep-rates=0.01", "--sweep-epochs=1", "--resamples=50"]

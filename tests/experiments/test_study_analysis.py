@@ -134,7 +134,7 @@ def test_study_resumes_run_by_run_and_outlives_a_diverged_run(tmp_path, monkeypa
     monkeypatch.setattr(runs, "fit_network", diverge)
     options = {"models": ["spectral", "conv"], "seeds": 1, "sweep_rates": []} | SMALL
     with pytest.raises(KeyboardInterrupt):
-        study_phenotyping(cohort, tmp_path, **options)
+        study_phenotyping(cohort, tmp_path, **options | {"seeds": 5})
     report = study_phenotyping(cohort, tmp_path, **options)
     assert started == ["spectral", "conv", "conv"]
     assert "2 run(s) diverged" in report.read_text("utf-8")

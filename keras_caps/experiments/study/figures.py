@@ -66,14 +66,18 @@ def _line(axes: Any, model: Any, x: Any, y: Any, band: Any = None) -> None:
 
 
 def _convergence(curves: pd.DataFrame) -> Figure:
-    figure = Figure((11, 6.6))
+    figure = Figure((11, 8.4))
     measures = {
         "training_loss": "Training loss",
         "test_loss": "Test loss",
         "micro_auroc": "Test micro AUROC",
     }
-    clocks = {"batches": "Batches", "seconds": "Wall seconds of training"}
-    grid = figure.subplots(2, 3, sharey="col")
+    clocks = {
+        "batches": "Batches",
+        "seconds": "Wall seconds of training",
+        "cpu_seconds": "CPU seconds of training",
+    }
+    grid = figure.subplots(len(clocks), len(measures), sharey="col")
     for row, (clock, x_label) in zip(grid, clocks.items(), strict=True):
         for axes, (measure, y_label) in zip(row, measures.items(), strict=True):
             for model, curve in curves.groupby("model", sort=False):
@@ -134,7 +138,7 @@ def _poses(table: pd.DataFrame, primary_label: str | None) -> Figure:
         axes.set_facecolor("#bbb")
         for edge in range(1, len(variables)):
             axes.axvline(edge, color="white", linewidth=1)
-        figure.colorbar(image, label=label, pad=0.01, aspect=len(values))
+        figure.colorbar(image, axes.inset_axes((1.01, 0, 0.015, 1)), label=label)
 
     heat_map(upper, cells, "Spearman", cmap="RdBu_r", vmin=-limit, vmax=limit)
     upper.set(

@@ -19,6 +19,7 @@ from keras_caps.experiments.study.runs import Run, run_once
 from keras_caps.experiments.study.verdicts import verdicts
 
 REPORT = "report.html"
+_DESIGN = "study.json"
 # What sets each model of the study apart from spectral capsules.
 ARMS: dict[str, dict[str, Any]] = {
     "spectral": {},
@@ -54,7 +55,7 @@ def study_phenotyping(
     Args:
         cohort: The data.
         out: The study's folder. An unfinished study there resumes, and repeats
-            none of its finished runs.
+            none of its finished runs, even with other models, seeds or rates.
         models: The models to compare. Besides the defaults there are `"dynamic"`
             and `"agglomerative"`. `"no-skip"` and `"spread"` are spectral capsules
             without the skip connection and with the spread loss.
@@ -91,13 +92,15 @@ def study_phenotyping(
         # Logistic regression has one solution, whatever the seed.
         arms = [arm for arm in models if arm != "logistic" or repeat == 0]
         plan += [(arm, None, seeded | ARMS[arm]) for arm in arms]
-        for rate in rates if repeat < sweep_seeds else ():
-            brief = complete(seeded | {"learning_rate": rate, "epochs": sweep_epochs})
-            plan += [(arm, rate, brief | ARMS[arm]) for arm in _SWEPT if arm in models]
+        for tried in rates if repeat < sweep_seeds else ():
+            brief = complete(seeded | {"learning_rate": tried, "epochs": sweep_epochs})
+            plan += [(arm, tried, brief | ARMS[arm]) for arm in _SWEPT if arm in models]
+    plan.sort(key=lambda run: run[1] is not None)
 
+    # The design changes no single run, so it may differ when a study resumes.
     design = {"models": models, "sweep_rates": rates} | counts
-    recorded = run_settings(cohort, base) | design
-    outputs = (REPORT, *(f"{name}.csv" for name in (*TABLES, "verdicts")))
+    recorded = run_settings(cohort, base)
+    outputs = (REPORT, _DESIGN, *(f"{name}.csv" for name in (*TABLES, "verdicts")))
     with RunFolder(out, recorded, outputs=outputs, overwrite=overwrite) as folder:
         data = EncodedCohort(cohort, base["steps"])
         runs: dict[str, list[Run]] = {}
@@ -122,7 +125,7 @@ def study_phenotyping(
                 sweep.setdefault((arm, rate), []).append(run)
         if verbose:
             print("\nResampling, and writing the report.", file=sys.stderr)
-        _write(Analysis(cohort, runs, sweep, base, resamples), folder)
+        _write(Analysis(cohort, runs, sweep, base, resamples), folder, design)
     return folder.path / REPORT
 
 
@@ -141,7 +144,8 @@ def _check(
         raise InputError(f"The study sets {sorted(fixed)} itself. Use `models`.")
 
 
-def _write(analysis: Analysis, folder: RunFolder) -> None:
+def _write(analysis: Analysis, folder: RunFolder, design: dict[str, Any]) -> None:
+    folder.write_json(_DESIGN, design)
     tables = {name: getattr(analysis, name)() for name in TABLES}
     tables["verdicts"] = verdicts(analysis, tables["pose_shares"])
     for name, table in tables.items():
@@ -151,6 +155,6 @@ def _write(analysis: Analysis, folder: RunFolder) -> None:
     for name, image in images.items():
         with folder.writing(f"{name}.png") as path:
             path.write_bytes(image)
-    page = report.page(analysis.cohort, tables, images, folder.settings)
+    page = report.page(analysis.cohort, tables, images, folder.settings | design)
     with folder.writing(REPORT) as path:
         path.write_text(page, "utf-8")

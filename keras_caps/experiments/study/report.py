@@ -145,7 +145,7 @@ def _training(
             "stays. The training loss is the mean over an epoch, with dropout, and its "
             "band is one standard deviation over seeds. Both losses are cross-entropy, "
             "weighted as in training. Time includes tracing in the first epoch, and "
-            "leaves out validation."
+            "leaves out validation. On a busy machine, go by CPU time."
         )
         yield _image(images["convergence"], "Losses and AUROC by batches and by time")
     if "sweep" in images:
