@@ -89,12 +89,11 @@ class ResidualTransform(Transform):
             )
 
     def _own_weights(self, normalize: bool) -> Tensors:
-        # The first weight tells the planner the number of parents and the size.
         weights = (
-            self.hidden_kernel,
-            self.hidden_bias,
-            self.output_kernel,
             self.output_bias,
+            self.output_kernel,
+            self.hidden_bias,
+            self.hidden_kernel,
             self.shortcut_kernel,
         )
         return tuple(self._wide(weight) for weight in weights if weight is not None)

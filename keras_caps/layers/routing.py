@@ -288,14 +288,14 @@ class Routing(CapsuleLayer):
             weight_count=len(weights),
             window=window,
             pools=self._pools,
-            pure=algorithm is not None,
+            plain=algorithm is None or backend.exporting(),
             return_couplings=self.return_couplings or self._observer is not None,
             recompute=self.recompute,
         )
         compile_it = self.jit_compile
         if compile_it == "auto":
             compile_it = self._compiles_well() and plan.pays_to_compile(pose, weights)
-        run = backend.compiled(plan) if compile_it and plan.pure else plan
+        run = backend.compiled(plan) if compile_it and not plan.plain else plan
         results = run(pose, activation, *weights, *self._settings(training))
         if self._observer is not None:
             self._observer(results[2])

@@ -6,6 +6,7 @@ from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor
+from keras_caps.ops.vectors import first_maximum
 
 
 @saveable
@@ -50,8 +51,8 @@ class SelectCapsule(CapsuleLayer):
         )
         count = pose.shape[1]
         if labels is None or not training:
-            labels = ops.argmax(activation, axis=1)
-        if len(labels.shape) == 1 or labels.shape[1] != count or count == 1:
+            labels = first_maximum(activation)
+        elif len(labels.shape) == 1 or labels.shape[1] != count or count == 1:
             numbers = ops.reshape(ops.cast(labels, "int32"), (-1, 1))
             labels = numbers * (count > 1) == ops.arange(count, dtype="int32")
         kept = pose * (activation * ops.cast(labels, activation.dtype))[..., None]

@@ -4,6 +4,7 @@ A backend is imported only once Keras has chosen it.
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ import keras
 Tensor: TypeAlias = Any
 Tensors: TypeAlias = tuple[Tensor, ...]
 Function: TypeAlias = Callable[..., Tensors]
+
+_EXPORTERS = ("keras.src.export.", "tensorflow.lite.", "tf2onnx.")
 
 
 @functools.cache
@@ -35,6 +38,23 @@ def in_tensorflow_graph() -> bool:
     import tensorflow as tf
 
     return not tf.executing_eagerly()
+
+
+def upstream_of(args: Tensors, upstream: Tensor | None) -> Tensor:
+    """In a custom gradient, Keras passes it by position, except on PyTorch."""
+    return args[0] if upstream is None else upstream
+
+
+def exporting() -> bool:
+    """Whether a graph is being traced for another runtime.
+
+    Converters take neither XLA calls nor the loops over blocks. Keras traces an export
+    just as it does `predict`, so only the callers tell the two apart.
+    """
+    return in_tensorflow_graph() and any(
+        frame.f_globals.get("__name__", "").startswith(_EXPORTERS)
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _compile(function: Function) -> Function:

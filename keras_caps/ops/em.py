@@ -1,11 +1,12 @@
 """EM routing (Hinton, Sabour and Frosst 2018), in log space."""
 
 import dataclasses
+import functools
 
 from keras import ops
 
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.backend import Tensor, Tensors, upstream_of
 from keras_caps.ops.vectors import widen
 from keras_caps.ops.votes import Routed, Votes, held_votes, public_results
 
@@ -18,16 +19,55 @@ def _logits(values: Tensor, mean: Tensor, precision: Tensor, prior: Tensor) -> T
     return prior - ops.sum(ops.square(values - mean) * precision, axis=2)
 
 
-def _moments(values: Tensor, share: Tensor) -> Tensors:
-    """A block's weight, weighted sum and scatter about its own centre.
+def _step(votes: Votes, *inputs: Tensor) -> Tensors:
+    """An E-step, unless it is the first, and the M-step's sums over one block.
 
-    Raw second moments would cancel to noise wherever the votes agree.
+    It gives the weight, the weighted sum, and the scatter about the block's own
+    centre: raw second moments would cancel to noise wherever the votes agree. The
+    gradient is by hand, so that nothing as large as the votes is stored for it.
     """
-    share = share[:, :, None]
-    weight = ops.sum(share, axis=0)
-    total = ops.sum(share * values, axis=0)
-    deviation = values - _centre(weight, total)
-    return weight, total, ops.sum(share * ops.square(deviation), axis=0)
+
+    @ops.custom_gradient
+    def step(values: Tensor, activation: Tensor, *gaussians: Tensor) -> tuple:
+        if gaussians:
+            couplings = votes.couple(_logits(values, *gaussians))
+        else:
+            couplings = votes.spread_evenly(ops.ones_like(activation))[:, None]
+        share = (couplings * activation[:, None])[:, :, None]
+        total = ops.sum(share * values, axis=0)
+        weight = ops.sum(share, axis=0) + ops.zeros_like(total[:, :1])
+        centre = _centre(weight, total)
+        scatter = ops.sum(share * ops.square(values - centre), axis=0)
+
+        def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensors:
+            of_weight, of_total, of_scatter = _split(upstream_of(args, upstream))
+            deviation = values - centre
+            of_share = ops.sum(deviation * (of_total + of_scatter * deviation), axis=2)
+            of_share += of_weight[:, 0] + ops.sum(of_total * centre, axis=1)
+            of_values = share * (of_total + 2 * of_scatter * deviation)
+            of_activation = ops.sum(couplings * of_share, axis=1)
+            if not gaussians:
+                return of_values, of_activation
+
+            mean, precision, _ = gaussians
+            average = votes.over_windows(of_activation * activation, "sum")
+            of_logits = couplings * (of_share * activation[:, None] - average[:, None])
+            pull = of_logits[:, :, None] * (values - mean)
+            return (
+                of_values - 2 * precision * pull,
+                of_activation,
+                2 * precision * ops.sum(pull, axis=0),
+                -ops.sum(pull * (values - mean), axis=0),
+                ops.sum(of_logits, axis=0),
+            )
+
+        return ops.concatenate([weight, total, scatter], axis=1), gradient
+
+    return _split(step(*inputs))
+
+
+def _split(moments: Tensor) -> Tensors:
+    return moments[:, :1], *ops.split(moments[:, 1:], 2, axis=1)
 
 
 def _centre(weight: Tensor, total: Tensor) -> Tensor:
@@ -59,17 +99,12 @@ class ExpectationMaximisation:
         checks.positive_number("variance_floor", self.variance_floor)
 
     def __call__(self, votes: Votes, beta_u: Tensor, beta_a: Tensor) -> Routed:
-        def assign(values: Tensor, activation: Tensor, *gaussians: Tensor) -> Tensors:
-            if not gaussians:
-                return _moments(values, votes.spread_evenly(activation)[:, None])
-            couplings = votes.couple(_logits(values, *gaussians))
-            return _moments(values, couplings * activation[:, None])
-
+        step = functools.partial(_step, votes)
         beta_u, beta_a = ops.reshape(beta_u, (-1, 1)), ops.reshape(beta_a, (-1, 1))
         gaussians: Tensors = ()
         for iteration in range(1, self.iterations + 1):
             last_used = gaussians
-            weight, mean, variance = _merge(*votes.summarise(assign, *gaussians))
+            weight, mean, variance = _merge(*votes.summarise(step, *gaussians))
             variance = variance + self.variance_floor
             dim = ops.cast(ops.shape(mean)[1], mean.dtype)
             if iteration == 1:

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_caps.ops import backend
 from keras_caps.ops.backend import Tensor, Tensors
-from keras_caps.ops.transforms import VoteFunction, linear_votes
+from keras_caps.ops.transforms import VoteFunction, linear_votes, vote_shape
 from keras_caps.ops.votes import (
     FoldedVotes,
     Peers,
@@ -61,7 +61,8 @@ class Plan:
         weight_count: How many of the tensors are the transform's.
         window: Set for a convolution.
         pools: The algorithm only calls `pool` and `couplings`, so votes can be folded.
-        pure: The algorithm closes over no weights, so it can be run again.
+        plain: Use no blocks, recomputation or compiling. That is for an export, and for
+            an algorithm that closes over weights.
         return_couplings: Add the couplings to the results.
         recompute: Store only the inputs for the backward pass.
     """
@@ -71,7 +72,7 @@ class Plan:
     weight_count: int
     window: Window | None
     pools: bool
-    pure: bool
+    plain: bool
     return_couplings: bool
     recompute: bool
 
@@ -81,7 +82,7 @@ class Plan:
             route = self._given
         elif self.window:
             route = self._convolution
-        if self.recompute and self.pure:
+        if self.recompute and not self.plain:
             route = backend.recomputed(route)
         return route(pose, activation, *tensors)
 
@@ -94,8 +95,7 @@ class Plan:
         if self.vote:
             *grid, _, _ = sizes
             positions = self.window.output_grid(grid) if self.window else ()
-            children, _, parents, dim = weights[0].shape
-            sizes = [*positions, children, parents, dim]
+            sizes = [*positions, weights[0].shape[0], *vote_shape(weights)]
         return _known(batch) * math.prod(sizes) >= SMALLEST_COMPILED
 
     def _given(self, votes: Tensor, activation: Tensor, *settings: Tensor) -> Tensors:
@@ -113,12 +113,12 @@ class Plan:
     ) -> Tensors:
         # Windows compete for children, so a block is a few whole examples.
         assert self.window
-        children, _, parents, dim = tensors[0].shape
+        children, (parents, dim) = tensors[0].shape[0], vote_shape(tensors)
         grid = self.window.output_grid([_known(size) for size in pose.shape[1:-2]])
         size = _block_size(
             _known(pose.shape[0]), math.prod(grid) * children * parents * dim
         )
-        if size is None or not self.pure:
+        if size is None or self.plain:
             return self._windows(pose, activation, *tensors)
         blocks = [cut_into_blocks(x, size) for x in (pose, activation)]
         results = []
@@ -152,7 +152,7 @@ class Plan:
     ) -> Votes:
         assert self.vote
         children, child_dim, batch = pose.shape
-        parents, dim = weights[0].shape[2:]
+        parents, dim = vote_shape(weights)
         folds = (
             self.pools
             and self.vote is linear_votes
@@ -160,7 +160,7 @@ class Plan:
             and _known(batch) >= SMALLEST_FOLDED_BATCH
         )
         size = None
-        if isinstance(children, int) and self.pure and peers is None:
+        if isinstance(children, int) and not self.plain and peers is None:
             each = parents * (child_dim if folds else dim) * _known(batch)
             size = _block_size(children, each)
         if folds:

@@ -6,43 +6,120 @@ import math
 from keras import ops
 
 from keras_caps.ops import checks, top_eigenpair
-from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.backend import Tensor, Tensors, upstream_of
+from keras_caps.ops.top_eigenpair import Eigenpair, dot
 from keras_caps.ops.vectors import widen
-from keras_caps.ops.votes import Routed, Votes
+from keras_caps.ops.votes import Routed, StreamedVotes, Votes
 
 SOLVERS = ("auto", "svd")
 
 
-def _oriented(pair: Tensor, total: Tensor, energy: Tensor) -> Tensors:
-    """Points the vector along `total`, the sum of the votes."""
-    vector, total = ops.stop_gradient(pair)[..., :-1], ops.stop_gradient(total)
-    along = ops.sum(vector * total, axis=-1, keepdims=True)
+def _oriented(pair: Eigenpair, total: Tensor) -> tuple[Eigenpair, Tensor]:
+    """Points the vector along `total`, the sum of the votes. Adds `[vector, share]`."""
+    along = dot(pair.vector, total)
     # Within rounding error of orthogonal, a fixed direction decides instead. It is
     # irrational, so that no vector of small whole numbers is orthogonal to it too.
-    noise = 1e-8 * ops.sum(total * total, axis=-1, keepdims=True) + 1e-10 * energy
-    fixed = 1 / (ops.cast(ops.arange(ops.shape(vector)[-1]), vector.dtype) + math.pi)
-    fallback = ops.sum(vector * fixed, axis=-1, keepdims=True)
-    backwards = ops.where(along * along > noise, along, fallback) < 0
-    return pair[..., :-1] * (1 - 2 * ops.cast(backwards, pair.dtype)), pair[..., -1]
+    is_clear = (along * along - 1e-8 * dot(total, total)) * pair.scale > 1e-10
+    fixed = 1 / (ops.cast(ops.arange(ops.shape(total)[-1]), total.dtype) + math.pi)
+    backwards = ops.where(is_clear, along, dot(pair.vector, fixed)) < 0
+    vector = pair.vector * (1 - 2 * ops.cast(backwards, total.dtype))
+    return pair._replace(vector=vector), ops.concatenate([vector, pair.share], axis=-1)
 
 
-def _from_gram(gram: Tensor, total: Tensor) -> Tensors:
-    return _oriented(top_eigenpair.by_squaring(gram), total, top_eigenpair.trace(gram))
+def _split(packed: Tensor) -> Tensors:
+    return packed[..., :-1], packed[..., -1:]
 
 
-def _from_svd(votes: Tensor) -> Tensors:
-    energy = ops.sum(votes * votes, axis=(-1, -2))[..., None]
-    return _oriented(top_eigenpair.by_svd(votes), ops.sum(votes, axis=-2), energy)
+def _gram(votes: Tensor) -> Tensor:
+    return ops.einsum("...ni,...nj->...ij", votes, votes)
+
+
+def _of_matrices(votes: Tensor, solver: str) -> Tensor:
+    """For votes `[..., children, dim]`."""
+
+    @ops.custom_gradient
+    def solve(votes: Tensor) -> tuple:
+        if solver == "svd":
+            pair = top_eigenpair.by_svd(votes)
+        else:
+            pair = top_eigenpair.by_squaring(_gram(votes))
+        pair, packed = _oriented(pair, ops.sum(votes, axis=-2))
+
+        def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensor:
+            of_gram = pair.gram_gradient(*_split(upstream_of(args, upstream)))
+            return votes @ (of_gram + ops.swapaxes(of_gram, -1, -2))
+
+        return packed, gradient
+
+    return solve(votes)
+
+
+@ops.custom_gradient
+def _of_gram(gram: Tensor, total: Tensor) -> tuple:
+    """For votes that are streamed, and so known only by their sums."""
+    pair, packed = _oriented(top_eigenpair.by_squaring(gram), total)
+
+    def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensors:
+        of_gram = pair.gram_gradient(*_split(upstream_of(args, upstream)))
+        return of_gram, ops.zeros_like(total)
+
+    return packed, gradient
 
 
 def _as_matrices(weighted: Tensor) -> Tensor:
     return ops.transpose(weighted, (1, 3, 0, 2))  # [parents, batch, children, dim]
 
 
+def _total(weighted: Tensor) -> Tensor:
+    return ops.swapaxes(ops.sum(weighted, axis=0), 1, 2)  # [parents, batch, dim]
+
+
 def _gram_and_total(values: Tensor, activation: Tensor) -> Tensors:
     weighted = values * activation[:, None, None]
-    total = ops.swapaxes(ops.sum(ops.stop_gradient(weighted), axis=0), 1, 2)
-    return top_eigenpair.gram_matrix(_as_matrices(weighted)), total
+    return _gram(_as_matrices(weighted)), _total(ops.stop_gradient(weighted))
+
+
+@ops.custom_gradient
+def _of_held(values: Tensor, activation: Tensor) -> tuple:
+    """For votes `[children, parents, dim, batch]`, whose gradient is made in place.
+
+    It is two outer products and a multiple of the votes, so it needs no transpose.
+    """
+    weighted = values * activation[:, None, None]
+    children, _, dim, _ = values.shape
+
+    def spread(x: Tensor) -> Tensor:
+        return ops.swapaxes(x, 1, 2)  # [parents, batch, dim] to [parents, dim, batch]
+
+    def along(x: Tensor) -> Tensor:
+        return ops.sum(weighted * spread(x), axis=2, keepdims=True)
+
+    matrices = _as_matrices(weighted)
+    if isinstance(children, int) and children < dim:
+        # The children's Gram matrix is the smaller.
+        pair = top_eigenpair.from_other_side(
+            top_eigenpair.by_squaring(
+                ops.einsum("pbni,pbmi->pbnm", matrices, matrices)
+            ),
+            lambda u: _total(weighted * ops.transpose(u, (2, 0, 1))[:, :, None]),
+            lambda x: ops.transpose(along(x)[:, :, 0], (1, 2, 0)),
+        )
+    else:
+        pair = top_eigenpair.by_squaring(_gram(matrices))
+    pair, packed = _oriented(pair, _total(weighted))
+
+    def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensors:
+        of_vector, of_share = _split(upstream_of(args, upstream))
+        left = (pair.turn(of_vector) + of_share * pair.vector) * pair.scale
+        of_weighted = (
+            along(left) * spread(pair.vector)
+            + along(pair.vector) * spread(left)
+            - weighted * spread(2 * of_share * pair.share * pair.scale)
+        )
+        of_activation = ops.sum(of_weighted * values, axis=(1, 2))
+        return of_weighted * activation[:, None, None], of_activation
+
+    return packed, gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +132,14 @@ class Spectral:
     def __call__(self, votes: Votes, threshold: Tensor, eta: Tensor) -> Routed:
         if self.solver == "svd":
             weighted = votes.values() * votes.activation[:, None, None]
-            pose, ratio = _from_svd(_as_matrices(weighted))
-        else:
+            packed = _of_matrices(_as_matrices(weighted), self.solver)
+        elif isinstance(votes, StreamedVotes):
             grams, totals = votes.summarise(_gram_and_total)
-            pose, ratio = _from_gram(ops.sum(grams, axis=0), ops.sum(totals, axis=0))
-        activation = ops.sigmoid(eta * (ratio - threshold[:, None]))
-        return Routed(ops.swapaxes(pose, 1, 2), activation)
+            packed = _of_gram(ops.sum(grams, axis=0), ops.sum(totals, axis=0))
+        else:
+            packed = _of_held(votes.values(), votes.activation)
+        activation = ops.sigmoid(eta * (packed[..., -1] - threshold[:, None]))
+        return Routed(ops.swapaxes(packed[..., :-1], 1, 2), activation)
 
 
 def spectral_routing(votes: Tensor, *, solver: str = "auto") -> Tensors:
@@ -87,9 +166,5 @@ def spectral_routing(votes: Tensor, *, solver: str = "auto") -> Tensors:
     checks.one_of("solver", solver, SOLVERS)
     votes, dtype = widen(votes)
     checks.check_votes(votes.shape)
-    if solver == "svd":
-        results = _from_svd(votes)
-    else:
-        total = ops.sum(ops.stop_gradient(votes), axis=-2)
-        results = _from_gram(top_eigenpair.gram_matrix(votes), total)
-    return tuple(ops.cast(x, dtype) for x in results)
+    packed = ops.cast(_of_matrices(votes, solver), dtype)
+    return packed[..., :-1], packed[..., -1]

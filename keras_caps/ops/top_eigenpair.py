@@ -2,17 +2,17 @@
 
 Stock decompositions find every eigenvector, and their gradients divide by the gap
 between every pair of eigenvalues. The top vector `x` needs only the gaps to the
-first: `dx = (lambda - G)^+ dG x`. Both solvers here use that, and cap the inverse
-at about 1000 / lambda, so that the gradient is finite at a tie too.
-
-Both return `[..., dim + 1]`: the vector, of either sign, and then the share.
+first: `dx = (lambda - G)^+ dG x`. Both solvers here give a way to apply that inverse,
+capped at about 1000 / lambda so that the gradient is finite at a tie too.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from keras import ops
 
 from keras_caps.ops.backend import Tensor
+from keras_caps.ops.vectors import first_maximum
 
 # G^512, applied three times: at s2 / s1 = 0.99 that leaves 4e-14 of the second
 # vector, and the gradient's series of 1,024 terms is within 1e-9.
@@ -22,127 +22,111 @@ _RESCALE_EVERY = 3
 _SMALLEST_GAP = 2.0 ** -(_SQUARINGS + 1)
 _SMALLEST_TRACE = 1e-30
 
-Gradient = Callable[..., Tensor]
+
+class Eigenpair(NamedTuple):
+    vector: Tensor  # [..., dim], of either sign
+    share: Tensor  # [..., 1]: the eigenvalue over the trace
+    scale: Tensor  # [..., 1]: one over the trace
+    solve: Callable[[Tensor], Tensor]  # (1 - G / lambda)^-1, off the vector
+
+    def turn(self, upstream: Tensor) -> Tensor:
+        """`(share - G * scale)^+ upstream`."""
+        solved = self.solve(orthogonal(upstream, self.vector))
+        return orthogonal(solved, self.vector) * inverse(self.share)
+
+    def gram_gradient(self, of_vector: Tensor, of_share: Tensor) -> Tensor:
+        left = (self.turn(of_vector) + of_share * self.vector) * self.scale
+        identity = ops.eye(ops.shape(left)[-1], dtype=left.dtype)
+        shrink = (of_share * self.share * self.scale)[..., None] * identity
+        return left[..., None] * self.vector[..., None, :] - shrink
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
+def dot(a: Tensor, b: Tensor) -> Tensor:
     return ops.sum(a * b, axis=-1, keepdims=True)
+
+
+def orthogonal(x: Tensor, unit: Tensor) -> Tensor:
+    return x - unit * dot(x, unit)
+
+
+def inverse(x: Tensor) -> Tensor:
+    """`1 / x`, but 0 for a matrix that has vanished."""
+    return ops.where(x < _SMALLEST_TRACE, ops.zeros_like(x), 1 / x)
+
+
+def normalized(x: Tensor) -> Tensor:
+    return x * ops.sqrt(inverse(dot(x, x)))
 
 
 def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix @ vector[..., None])[..., 0]
 
 
-def _identity(matrix: Tensor) -> Tensor:
-    return ops.eye(ops.shape(matrix)[-1], dtype=matrix.dtype)
-
-
 def _diagonal(matrix: Tensor) -> Tensor:
-    return ops.sum(matrix * _identity(matrix), axis=-1)
+    *leading, _, dim = ops.shape(matrix)
+    return ops.reshape(matrix, (*leading, dim * dim))[..., :: dim + 1]
 
 
 def trace(matrix: Tensor) -> Tensor:
     return ops.sum(_diagonal(matrix), axis=-1, keepdims=True)
 
 
-def _inverse(x: Tensor) -> Tensor:
-    """`1 / x`, but 0 for a matrix that has vanished."""
-    return ops.where(x < _SMALLEST_TRACE, ops.zeros_like(x), 1 / x)
-
-
-def _upstream(args: tuple[Tensor, ...], upstream: Tensor | None) -> Tensor:
-    # Keras passes it by position, except on PyTorch.
-    return args[0] if upstream is None else upstream
-
-
-@ops.custom_gradient
-def gram_matrix(votes: Tensor) -> tuple[Tensor, Gradient]:
-    """`V' V`, whose backward pass is one matrix product where autodiff makes two."""
-
-    def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensor:
-        upstream = _upstream(args, upstream)
-        return votes @ (upstream + ops.swapaxes(upstream, -1, -2))
-
-    return ops.einsum("...ni,...nj->...ij", votes, votes), gradient
-
-
-def _gram_gradient(
-    upstream: Tensor,
-    vector: Tensor,
-    share: Tensor,
-    scale: Tensor,
-    solve: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """`solve` applies `(1 - G / lambda)^-1` to what is orthogonal to `vector`."""
-
-    def orthogonal(x: Tensor) -> Tensor:
-        return x - vector * _dot(x, vector)
-
-    of_vector, of_share = upstream[..., :-1], upstream[..., -1:]
-    turn = orthogonal(solve(orthogonal(of_vector))) * _inverse(share)
-    gradient = (turn + of_share * vector)[..., None] * vector[..., None, :]
-    gradient = gradient - (of_share * share)[..., None] * _identity(gradient)
-    return gradient * scale[..., None]
-
-
-@ops.custom_gradient
-def by_squaring(gram: Tensor) -> tuple[Tensor, Gradient]:
-    scale = _inverse(trace(gram))
+def by_squaring(gram: Tensor) -> Eigenpair:
+    scale = inverse(trace(gram))
     powers, rescalings = [gram * scale[..., None]], []
     for count in range(1, _SQUARINGS + 1):
         power, rescaling = powers[-1] @ powers[-1], 1.0
         if count % _RESCALE_EVERY == 0:
-            rescaling = _inverse(trace(power))
+            rescaling = inverse(trace(power))
             power = power * rescaling[..., None]
         powers.append(power)
         rescalings.append(rescaling)
 
     # Any fixed start can be orthogonal to the answer. The largest column cannot.
-    column = ops.argmax(_diagonal(power), axis=-1)
-    vector = ops.cast(column[..., None] == ops.arange(ops.shape(gram)[-1]), gram.dtype)
+    vector = first_maximum(_diagonal(power))
     for _ in range(3):
         vector = _apply(power, vector)
-    vector = vector * ops.sqrt(_inverse(_dot(vector, vector)))
-    share = _dot(vector, _apply(powers[0], vector))
+    vector = normalized(vector)
+    share = dot(vector, _apply(powers[0], vector))
 
     def solve(x: Tensor) -> Tensor:
         # 1 / (1 - q) = (1 + q)(1 + q^2)(1 + q^4)..., from the powers already made.
         top = share
         for power, rescaling in zip(powers, [*rescalings, 1.0], strict=True):
-            x = x + _apply(power, x) * _inverse(top)
+            x = x + _apply(power, x) * inverse(top)
             top = top * top * rescaling
         return x
 
-    def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensor:
-        return _gram_gradient(_upstream(args, upstream), vector, share, scale, solve)
-
-    return ops.concatenate([vector, share], axis=-1), gradient
+    return Eigenpair(vector, share, scale, solve)
 
 
-def by_svd(votes: Tensor) -> Tensor:
-    return _by_svd(gram_matrix(votes), ops.stop_gradient(votes))
-
-
-@ops.custom_gradient
-def _by_svd(gram: Tensor, votes: Tensor) -> tuple[Tensor, Gradient]:
+def by_svd(votes: Tensor) -> Eigenpair:
+    """Of `votes' votes`, for votes `[..., children, dim]`."""
     # A NaN would fail the whole batch. It returns through `scale`.
     finite = ops.where(ops.isfinite(votes), votes, ops.zeros_like(votes))
     _, singular, rows = ops.svd(finite, full_matrices=False)
-    total = trace(gram)
-    scale = _inverse(total)
+    energy = ops.sum(votes * votes, axis=(-1, -2))[..., None]
+    scale = inverse(energy)
     shares = singular * singular * scale
     share = shares[..., :1]
-    vector = rows[..., 0, :] * total * scale
 
     def solve(x: Tensor) -> Tensor:
-        gaps = ops.relu(1 - shares * _inverse(share) - _SMALLEST_GAP) + _SMALLEST_GAP
+        gaps = ops.relu(1 - shares * inverse(share) - _SMALLEST_GAP) + _SMALLEST_GAP
         # With fewer children than dimensions, the missing rows have a gap of 1.
         extra = _apply(rows, x) * (1 / gaps - 1)
         return x + _apply(ops.swapaxes(rows, -1, -2), extra)
 
-    def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensor:
-        upstream = _upstream(args, upstream)
-        of_gram = _gram_gradient(upstream, vector, share, scale, solve)
-        return of_gram, ops.zeros_like(votes)
+    return Eigenpair(rows[..., 0, :] * energy * scale, share, scale, solve)
 
-    return ops.concatenate([vector, share], axis=-1), gradient
+
+def from_other_side(
+    left: Eigenpair,
+    times_votes: Callable[[Tensor], Tensor],
+    votes_times: Callable[[Tensor], Tensor],
+) -> Eigenpair:
+    """The pair of `V' V` from that of `V V'`, given `u -> u V` and `x -> V x`."""
+
+    def solve(x: Tensor) -> Tensor:
+        return x + times_votes(left.turn(votes_times(x)) * left.scale)
+
+    return left._replace(vector=normalized(times_votes(left.vector)), solve=solve)

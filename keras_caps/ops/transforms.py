@@ -1,10 +1,11 @@
 """Poses `[children, child_dim, batch]` to votes `[children, parents, dim, batch]`.
 
 Every weight has the children as its first axis, so that it can be cut into blocks.
+The first weight ends in the axes `[parents, dim]`.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from keras import ops
 
@@ -12,6 +13,11 @@ from keras_caps.ops.backend import Tensor
 from keras_caps.ops.vectors import inverse_root
 
 VoteFunction = Callable[..., Tensor]
+
+
+def vote_shape(weights: Sequence[Tensor]) -> tuple[int, int]:
+    parents, dim = weights[0].shape[-2:]
+    return parents, dim
 
 
 def linear_votes(pose: Tensor, kernel: Tensor) -> Tensor:
@@ -24,10 +30,10 @@ def linear_votes(pose: Tensor, kernel: Tensor) -> Tensor:
 
 def residual_votes(
     pose: Tensor,
-    hidden_kernel: Tensor,
-    hidden_bias: Tensor,
-    output_kernel: Tensor,
     output_bias: Tensor,
+    output_kernel: Tensor,
+    hidden_bias: Tensor,
+    hidden_kernel: Tensor,
     shortcut_kernel: Tensor | None = None,
 ) -> Tensor:
     hidden = ops.relu(linear_votes(pose, hidden_kernel) + hidden_bias[..., None])

@@ -58,3 +58,9 @@ def squash(x: Tensor) -> Tensor:
     x, dtype = widen(x)
     direction, length = direction_and_length(x, -1)
     return ops.cast(direction * squashed_length(length), dtype)
+
+
+def first_maximum(x: Tensor) -> Tensor:
+    """One-hot along the last axis. `ops.argmax` does not convert to ONNX or LiteRT."""
+    is_top = ops.cast(x >= ops.max(x, axis=-1, keepdims=True), x.dtype)
+    return is_top * ops.cast(ops.cumsum(is_top, axis=-1) < 1.5, x.dtype)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_caps.ops.backend import Function, Tensor, Tensors, map_blocks
-from keras_caps.ops.transforms import VoteFunction
+from keras_caps.ops.transforms import VoteFunction, vote_shape
 
 # Reduces `[children, batch]` by "max" or "sum" over the windows that share a child.
 Peers = Callable[[Tensor, str], Tensor]
@@ -77,12 +77,14 @@ class Votes:
         """`summary(values, activation, *shared)` of each block of children, stacked."""
         return tuple(x[None] for x in summary(self.values(), self.activation, *shared))
 
+    def over_windows(self, x: Tensor, reduction: str) -> Tensor:
+        return self.peers(x, reduction) if self.peers else x
+
     def couple(self, logits: Tensor, axis: int = 1) -> Tensor:
         """Softmax over all the parents of a child, which lie along `axis`."""
-        peers = self.peers or (lambda x, _: x)
-        top = peers(ops.max(ops.stop_gradient(logits), axis=axis), "max")
+        top = self.over_windows(ops.max(ops.stop_gradient(logits), axis=axis), "max")
         weights = ops.exp(logits - ops.expand_dims(top, axis))
-        total = peers(ops.sum(weights, axis=axis), "sum")
+        total = self.over_windows(ops.sum(weights, axis=axis), "sum")
         return weights * ops.expand_dims(1 / total, axis)
 
     def spread_evenly(self, activation: Tensor) -> Tensor:
@@ -132,7 +134,7 @@ class StreamedVotes(Votes):
     ) -> None:
         self.activation = activation
         self.peers = None
-        self.parents = weights[0].shape[2]
+        self.parents, _ = vote_shape(weights)
         self._vote = vote
         self._inputs = (pose, *weights)
         self._blocks = [

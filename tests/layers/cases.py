@@ -112,6 +112,9 @@ agglomerative = of(kc.AgglomerativeRouting, 3, 4, iterations=2, temperature=0.5)
 
 CASES = {
     "spectral": Case(spectral, DENSE, np_layers.dense),
+    "spectral-few-children": Case(
+        of(kc.SpectralCapsule, 3, 7), capsules(4, 4), np_layers.dense
+    ),
     "spectral-svd": Case(
         of(kc.SpectralCapsule, 3, 5, solver="svd", eta=4.0, transform="linear"),
         DENSE,

@@ -1,12 +1,25 @@
+import keras
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from keras_caps import SpectralCapsule
 from keras_caps.ops import spectral_routing
 from tests import backends, oracles
 
-solvers = pytest.mark.parametrize("solver", ["auto", "svd"])
+solvers = pytest.mark.parametrize("solver", ["auto", "svd", "layer"])
+
+
+def solve(votes, solver):
+    """The op, or the layer's own route with its sigmoid undone."""
+    if solver != "layer":
+        return spectral_routing(votes, solver=solver)
+    parents, children, dim = votes.shape
+    layer = SpectralCapsule(parents, dim, eta=1.0, threshold_initializer="zeros")
+    with keras.StatelessScope():
+        pose, activation = layer((votes[None], keras.ops.ones((1, children))))
+    return pose[0], keras.ops.log(activation / (1 - activation))[0]
 
 
 def votes_with(random, children, dim, second, count=40):
@@ -21,7 +34,7 @@ def votes_with(random, children, dim, second, count=40):
 
 
 def routed(votes, solver):
-    return backends.arrays(spectral_routing(np.float32(votes), solver=solver))
+    return backends.arrays(solve(np.float32(votes), solver))
 
 
 @solvers
@@ -51,7 +64,7 @@ def test_gradients_agree_with_finite_differences(solver, shape, second, scale, t
         random.normal(size=4) * (through == "ratio"),
     ]
     _, gradients = backends.outputs_and_gradients(
-        lambda votes: spectral_routing(votes, solver=solver), [votes], cotangents
+        lambda votes: solve(votes, solver), [votes], cotangents
     )
     backends.assert_gradients_match(oracles.spectral, [votes], cotangents, gradients)
 
@@ -86,7 +99,7 @@ DEGENERATE = {
 def test_degenerate_votes_have_the_right_ratio_and_finite_gradients(solver, name):
     votes, expected = DEGENERATE[name]
     (pose, ratio), gradients = backends.outputs_and_gradients(
-        lambda votes: spectral_routing(votes, solver=solver),
+        lambda votes: solve(votes, solver),
         [votes[None]],
         [np.arange(1.0, votes.shape[1] + 1), np.ones(1)],
     )
@@ -101,6 +114,6 @@ def test_votes_that_cancel_get_one_sign_from_both_solvers_in_any_order(seed):
     half = random.normal(size=(1, 3, 5)) * [[4], [1], [0.5]]
     votes = np.concatenate([half, -half], axis=1)
     expected = routed(votes, "svd")
-    for solver in ("auto", "svd"):
+    for solver in ("auto", "svd", "layer"):
         shuffled = random.permutation(votes, axis=1)
         backends.assert_all_close(routed(shuffled, solver), expected, 1e-3)

@@ -1,0 +1,72 @@
+"""Exported files run in their own runtimes, with the outputs of the model."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import keras_caps as kc
+from tests.backends import BACKEND, arrays, assert_all_close
+from tests.layers.cases import CASES, Case, capsules, of, packed
+
+
+def run_saved_model(path, inputs):
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(path)
+    return [y.numpy() for y in tf.nest.flatten(loaded.serve(packed(inputs)))]
+
+
+def run_litert(path, inputs):
+    from ai_edge_litert.interpreter import Interpreter
+
+    runner = Interpreter(path).get_signature_runner()
+    names = sorted(runner.get_input_details(), key=lambda name: (len(name), name))
+    results = runner(**dict(zip(names, inputs, strict=True)))
+    return [results[name] for name in sorted(results)]
+
+
+def run_onnx(path, inputs):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+RUNTIMES = {
+    "tf_saved_model": ("model", run_saved_model, ["tensorflow"]),
+    "litert": ("model.tflite", run_litert, ["ai_edge_litert"]),
+    "onnx": ("model.onnx", run_onnx, ["onnxruntime", "tf2onnx"]),
+}
+# Large enough to be compiled and streamed in training.
+LARGE = {
+    "large-em": Case(of(kc.EMRouting, 10, 16), capsules(400, 8), None),
+    "large-dynamic": Case(of(kc.DynamicRouting, 10, 16), capsules(600, 8), None),
+    "large-spectral": Case(of(kc.SpectralCapsule, 25, 15), capsules(32, 15), None),
+    "large-conv": Case(
+        lambda: kc.ConvCapsule2D(kc.EMRouting(8, 16, transform="matrix"), 3),
+        capsules(8, 8, 4, 16),
+        None,
+    ),
+}
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
+@pytest.mark.parametrize("form", RUNTIMES)
+@pytest.mark.parametrize("name", CASES | LARGE)
+def test_export(name, form, tmp_path):
+    file_name, run, packages = RUNTIMES[form]
+    for package in packages:
+        pytest.importorskip(package)
+    case = (CASES | LARGE)[name]
+    model, _ = case.model()
+    inputs = case.inputs()
+    expected = arrays(model(packed(inputs)))
+    path = str(tmp_path / file_name)
+
+    # Only TensorFlow's own runtime has an SVD.
+    unsupported = name == "spectral-svd" and form != "tf_saved_model"
+    with pytest.raises(Exception, match="Svd") if unsupported else nullcontext():
+        model.export(path, format=form, verbose=False)
+        assert_all_close([np.asarray(y) for y in run(path, inputs)], expected, 1e-3)
