@@ -63,6 +63,10 @@ def image_network(
         "transform", "matrix" if network == "matrix" else "linear"
     )
 
+    if routing == "agglomerative":
+        # The layer's defaults make the hard choices that grouping needs.
+        routing_options = {"iterations": 3, "temperature": 3.0} | routing_options
+
     def route(count: int, name: str | None = None) -> Routing:
         return ROUTINGS[routing](count, capsule_dim, name=name, **routing_options)
 
@@ -82,8 +86,8 @@ def image_network(
             x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
         else:
             x, dim, size = _small_stem(x), 16, 3
-        # EM reads agreement from the votes' spread, which unit poses would shrink.
-        activation = "sigmoid" if routing == "em" else "squash"
+        # EM and agglomerative routing need the votes' scale to be free.
+        activation = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
         x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=activation)(x)
         x = CapsuleDropout(dropout)(FlattenCapsules()(x))
         capsules = route(classes, CAPSULES)(x)

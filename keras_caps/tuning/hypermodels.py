@@ -119,7 +119,7 @@ class PhenotypingHyperModel(TaskHyperModel):
                 "primary_capsules": hp.Choice("primary_capsules", [8, 16, 32]),
                 "primary_dim": hp.Choice("primary_dim", [4, 8, 15], default=8),
                 "capsule_dim": hp.Choice("capsule_dim", [8, 15], default=15),
-                "dropout": hp.Choice("dropout", [0.2, 0.3, 0.4, 0.5], default=0.4),
+                "dropout": hp.Choice("dropout", [0.1, 0.25, 0.4, 0.5], default=0.4),
                 "capsule_dropout": hp.Choice(
                     "capsule_dropout", [0.0, 0.2, 0.4], default=0.2
                 ),

@@ -13,7 +13,7 @@ _Declare = Callable[[HyperParameters, str], Any]
 _CONDITIONAL: dict[str, tuple[list[str], _Declare]] = {
     "eta_start": (
         ["spectral"],
-        lambda hp, name: hp.Float(name, 2, 20, sampling="log", default=10.0),
+        lambda hp, name: hp.Float(name, 1, 20, sampling="log", default=10.0),
     ),
     "eta_end": (
         ["spectral"],

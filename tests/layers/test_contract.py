@@ -15,13 +15,19 @@ from tests.layers import checks
 from tests.layers.cases import CASES, packed
 
 
-def over(**wanted):
+def over(compiles=False, **wanted):
     names = [
         name
         for name, case in CASES.items()
         if all(getattr(case, key) == value for key, value in wanted.items())
     ]
-    return pytest.mark.parametrize("case", [CASES[n] for n in names], ids=names)
+    # torch.compile takes up to a minute to trace a routing through Keras's ops.
+    slow = set(names) - {"em-given-votes"} if compiles and BACKEND == "torch" else ()
+    cases = [
+        pytest.param(CASES[name], id=name, marks=[pytest.mark.slow] * (name in slow))
+        for name in names
+    ]
+    return pytest.mark.parametrize("case", cases)
 
 
 # Tracing dominates these tests' time, so only those that are about it pay for it.
@@ -120,12 +126,12 @@ def quick_torch_compile():
         yield
 
 
-@over()
+@over(compiles=True)
 def test_trains_in_a_compiled_model(case, quick_torch_compile):
     checks.assert_trains(case, compile_options={"jit_compile": True})
 
 
-@over(routes=True)
+@over(compiles=True, routes=True)
 def test_trains_when_compiled_by_itself(case, quick_torch_compile):
     checks.assert_trains(case, jit_compile=True)
 
