@@ -29,8 +29,10 @@ class Textbook:
 
     def matrix(self, pose: Tensor, kernel: Tensor) -> Tensor:
         children, side, parents, _ = kernel.shape
-        pose = ops.reshape(pose, (-1, 1, children, side, side, 1))
-        votes = ops.sum(pose * ops.transpose(kernel, (2, 0, 1, 3))[:, :, None], axis=-2)
+        pose = ops.reshape(pose, (-1, 1, children, side, side))
+        kernel = ops.transpose(kernel, (1, 2, 0, 3))[:, :, :, None]
+        # Term by term, since TensorFlow broadcasts over five axes at most.
+        votes = sum(pose[..., k : k + 1] * kernel[k] for k in range(side))
         return ops.reshape(votes, (-1, parents, children, side * side))
 
     def pool(self, couplings: Tensor, votes: Tensor) -> Tensor:

@@ -97,4 +97,13 @@ def _read_events(path: Path, variables: list[str]) -> Any:
     )
     in_hours = not np.isnan(rows.numbers_or_nan("time")[:1]).any()
     time = rows.numbers("time") if in_hours else rows.times("time")
+    if in_hours:
+        # Spreadsheets count days from 1900; these are the years 1968 to 2228.
+        like_dates = (time > 25_000) & (time < 120_000)
+        rows.refuse(
+            like_dates & like_dates.all(),
+            "time",
+            "the times look like a spreadsheet's day numbers, not like hours. Save "
+            "them as dates, or as hours from the start of the stay",
+        )
     return pd.DataFrame({"id": ids, "time": time, "variable": names, "value": value})

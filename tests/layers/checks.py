@@ -58,11 +58,15 @@ def assert_trains(case, *, dtype=None, compile_options=None, **options):
         keras.optimizers.SGD(1e-3, clipnorm=1), "mse", **compile_options or {}
     )
 
-    start = backends.arrays([w.value for w in layer.trainable_weights])
+    start = {id(w): w.numpy().copy() for w in model.trainable_weights}
     data, targets = packed(case.inputs(8)), np.full((8, 1), 3, "float32")
-    losses = model.fit(data, targets, epochs=6, verbose=0).history["loss"]
-    assert losses[-1] < losses[0]
-    end = backends.arrays([w.value for w in layer.trainable_weights])
-    backends.assert_finite(end)
-    assert all(np.any(a != b) for a, b in zip(start, end, strict=True))
+    model.fit(data, targets, epochs=6, verbose=0)
+    backends.assert_finite(layer.get_weights())
+    assert all(np.any(w.numpy() != start[id(w)]) for w in layer.trainable_weights)
+
+    # Both losses at one annealing step and with no dropout, so only weights differ.
+    trained = model.evaluate(data, targets, verbose=0)
+    for weight in model.trainable_weights:
+        weight.assign(start[id(weight)])
+    assert trained < model.evaluate(data, targets, verbose=0)
     return layer

@@ -1,0 +1,65 @@
+"""Imports point one way, and the light entry points stay light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A part may import those before it.
+ORDER = ["ops", "layers", "losses", "models", "experiments", "tuning"]
+OWN = ("keras_caps", "keras_caps_cli", "tfds_builders", "benchmarks", "tests")
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def wrong_imports(paths, allowed):
+    assert paths
+    return [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in paths
+        for name in imported(path)
+        if name.split(".")[0] in OWN and not f"{name}.".startswith(allowed)
+    ]
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_the_library_imports_one_way(part):
+    folder = ROOT / "keras_caps"
+    paths = [*folder.glob(f"{part}/**/*.py"), *folder.glob(f"{part}.py")]
+    allowed = tuple(f"keras_caps.{name}." for name in ORDER[: ORDER.index(part) + 1])
+    assert wrong_imports(paths, allowed) == []
+
+
+def test_the_builders_stand_alone():
+    paths = list(ROOT.glob("tfds_builders/**/*.py"))
+    assert wrong_imports(paths, ("tfds_builders.",)) == []
+
+
+def new_modules(setup, code):
+    script = (
+        f"import sys\n{setup}\nbefore = set(sys.modules)\n{code}\n"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=ROOT, text=True
+    )
+    return set(output.splitlines()[-1].split()) - set(sys.stdlib_module_names)
+
+
+def test_importing_the_library_adds_nothing_to_keras_and_numpy():
+    assert new_modules("import keras, numpy", "import keras_caps") == {"keras_caps"}
+
+
+def test_reading_the_flags_loads_no_package():
+    code = "from keras_caps_cli.main import *\n[job_parser(name) for name in JOBS]"
+    assert new_modules("", code) == {"keras_caps_cli"}

@@ -1,0 +1,57 @@
+"""Models saved by a released version, which every later version must load.
+
+`python -m tests.test_stored_layers` adds files for new cases. It replaces none.
+"""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+from keras_caps import AgglomerativeRouting, models
+from tests.backends import arrays, assert_all_close
+from tests.layers.cases import CASES, packed
+
+STORED = Path(__file__).parent / "stored" / "layers"
+
+
+def small_decoder_parts():
+    """The layers that only the grouping network holds, at a size worth storing."""
+    inputs = keras.Input((5, 5, 1))
+    x = models.banded_conv.BandedConv2D(2, 4)(inputs)
+    capsules = AgglomerativeRouting(2, 3)(keras.layers.Reshape((4, 2))(x))
+    logits = models.stamp.Stamp(5, 3, 2)(capsules[0])
+    model = keras.Model(inputs, models.occlusion.Occlusion()(logits, capsules[1]))
+    return model, [np.float32(np.random.default_rng(0).random((2, 5, 5, 1)))]
+
+
+MAKERS = {
+    name: lambda case=case: (case.model()[0], case.inputs(2))
+    for name, case in CASES.items()
+} | {"grouping-parts": small_decoder_parts}
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*MAKERS, *(p.stem for p in STORED.glob("*.npz"))})
+)
+def test_a_stored_model_gives_its_stored_outputs(name):
+    model = keras.saving.load_model(STORED / f"{name}.keras")
+    with np.load(STORED / f"{name}.npz") as stored:
+        inputs = [stored[key] for key in stored if key.startswith("input")]
+        outputs = [stored[key] for key in stored if key.startswith("output")]
+    assert_all_close(model(packed(inputs)), outputs, 3e-4)
+
+
+if __name__ == "__main__":
+    STORED.mkdir(parents=True, exist_ok=True)
+    for name, make in MAKERS.items():
+        if not (STORED / f"{name}.keras").exists():
+            model, inputs = make()
+            model.save(STORED / f"{name}.keras")
+            outputs = arrays(model(packed(inputs)))
+            np.savez(
+                STORED / f"{name}.npz",
+                **{f"input_{i}": x for i, x in enumerate(inputs)},
+                **{f"output_{i}": np.float32(y) for i, y in enumerate(outputs)},
+            )
