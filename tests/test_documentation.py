@@ -21,7 +21,7 @@ SOURCES = sorted(
 # A block marked `py` needs the reader's own files or hardware, and is only compiled.
 BLOCK = re.compile(r"^```(python|py)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(
-    r"^(?:keras-caps |python examples/)([a-z_]+)(?:\.py)?(.*)", re.MULTILINE
+    r"^(?:keras-caps |python examples/)([a-z_-]+)(?:\.py)?(.*)", re.MULTILINE
 )
 
 
@@ -45,6 +45,7 @@ def test_a_pages_code_runs(path, tmp_path, monkeypatch):
 @over(PAGES, COMMAND)
 def test_a_pages_commands_have_real_flags(path):
     for job, words in COMMAND.findall(path.read_text().replace("\\\n", " ")):
+        job = job.replace("-", "_")
         if job in main.JOBS:  # the others are prose that starts with the name
             main.job_parser(job).parse_args(shlex.split(words, comments=True))
 
