@@ -20,6 +20,10 @@ def one_cycle_adam(learning_rate: float, steps: int) -> keras.Optimizer:
     return keras.optimizers.Adam(schedule, beta_2=0.99)
 
 
+def steps_per_epoch(images: np.ndarray, batch_size: int) -> int:
+    return max(len(images) // batch_size, 1)
+
+
 def shuffled_batches(
     make_batch: Callable[..., Any],
     arrays: tuple[np.ndarray, ...],

@@ -10,13 +10,22 @@ import keras
 import numpy as np
 
 from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.image_batches import one_cycle_adam, shuffled_batches
+from keras_caps.experiments.image_batches import (
+    one_cycle_adam,
+    shuffled_batches,
+    steps_per_epoch,
+)
 from keras_caps.experiments.routing_settings import RoutingSettings
 from keras_caps.experiments.run_folder import RunFolder
 from keras_caps.experiments.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import MarginLoss, SpreadLoss
-from keras_caps.models.images import DECODER, image_network, with_decoder
+from keras_caps.models.images import (
+    DECODER,
+    default_routing,
+    image_network,
+    with_decoder,
+)
 
 # Each split's images `[count, rows, columns, channels]`, and what is known of them.
 ImageSplits = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -44,14 +53,10 @@ def fingerprint(splits: ImageSplits) -> str:
     return digest.hexdigest()[:16]
 
 
-def _steps_per_epoch(splits: ImageSplits, settings: ImageSettings) -> int:
-    return max(len(splits["train"][0]) // settings.batch_size, 1)
-
-
 def build_classifier(splits: ImageSplits, settings: ImageSettings) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
-    routing = settings.routing or ("em" if settings.network == "matrix" else "dynamic")
-    steps = settings.epochs * _steps_per_epoch(splits, settings)
+    routing = settings.routing or default_routing(settings.network)
+    steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
     options = settings.routing_options(routing, steps)
     if settings.network == "plain" and (options or settings.routing):
         raise InputError("The plain network has no routing to choose or set.")
@@ -88,7 +93,7 @@ def fit_classifier(
     """Trains with the network's own loss. Also returns the model that was compiled."""
     import tensorflow as tf
 
-    steps = _steps_per_epoch(splits, settings)
+    steps = steps_per_epoch(splits["train"][0], settings.batch_size)
     trainer = classifier
     loss: Any = MarginLoss()
     weights = None

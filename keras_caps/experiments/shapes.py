@@ -9,7 +9,11 @@ import keras
 import numpy as np
 
 from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.image_batches import one_cycle_adam, shuffled_batches
+from keras_caps.experiments.image_batches import (
+    one_cycle_adam,
+    shuffled_batches,
+    steps_per_epoch,
+)
 from keras_caps.experiments.images import ImageSplits, fingerprint, training_time
 from keras_caps.experiments.routing_settings import RoutingSettings
 from keras_caps.experiments.run_folder import RunFolder
@@ -37,13 +41,9 @@ class GroupingSettings(RoutingSettings):
     seed: int = 0
 
 
-def _steps_per_epoch(splits: ImageSplits, settings: GroupingSettings) -> int:
-    return max(len(splits["train"][0]) // settings.batch_size, 1)
-
-
 def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
-    steps = settings.epochs * _steps_per_epoch(splits, settings)
+    steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
     try:
         options = settings.routing_options(settings.routing, steps)
         routing = ROUTINGS[settings.routing](GROUPS, settings.capsule_dim, **options)
@@ -71,7 +71,7 @@ def fit_grouping(
     """The true groups are only reported: the loss picks the best epoch too."""
     import tensorflow as tf
 
-    steps = _steps_per_epoch(splits, settings)
+    steps = steps_per_epoch(splits["train"][0], settings.batch_size)
     rate = settings.learning_rate or (5e-3 if settings.preset == "small" else 1e-3)
     trainer = keras.Model(model.input, model.output["reconstruction"])
     trainer.compile(

@@ -25,6 +25,10 @@ NETWORKS = ("small", "plain", "capsnet", "matrix")
 CAPSULES, DECODER = "class_capsules", "decoder"
 
 
+def default_routing(network: str) -> str:
+    return "em" if network == "matrix" else "dynamic"
+
+
 def image_network(
     image_shape: Sequence[int],
     classes: int,
@@ -57,7 +61,7 @@ def image_network(
     (None, 10)
     """
     checks.one_of("network", network, NETWORKS)
-    routing = routing or ("em" if network == "matrix" else "dynamic")
+    routing = routing or default_routing(network)
     checks.one_of("routing", routing, ROUTINGS)
     routing_options.setdefault(
         "transform", "matrix" if network == "matrix" else "linear"
