@@ -40,6 +40,15 @@ def in_tensorflow_graph() -> bool:
     return not tf.executing_eagerly()
 
 
+def in_tensorflow_xla() -> bool:
+    """Whether the function being traced is one that TensorFlow compiles with XLA."""
+    if not in_tensorflow_graph():
+        return False
+    import tensorflow as tf
+
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def upstream_of(args: Tensors, upstream: Tensor | None) -> Tensor:
     """In a custom gradient, Keras passes it by position, except on PyTorch."""
     return args[0] if upstream is None else upstream
@@ -76,6 +85,10 @@ _compile_once = functools.lru_cache(maxsize=32)(_compile)
 
 def compiled(function: Function) -> Function:
     """Compiles a pure, hashable function: by XLA, or on PyTorch by `torch.compile`."""
+    if in_tensorflow_xla():
+        # The gradient of a nested call needs constants from it. XLA would then take
+        # every input for a constant, and compile again for each batch.
+        return function
     # A graph keeps its own copy, which is freed with it.
     return _compile(function) if in_tensorflow_graph() else _compile_once(function)
 

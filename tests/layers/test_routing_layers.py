@@ -71,7 +71,7 @@ def large_route_cases():
         yield pytest.param(case, id=f"{name}-convolution")
 
 
-@pytest.mark.parametrize("case", large_route_cases())
+@pytest.mark.parametrize("case", list(large_route_cases()))
 def test_routing_in_blocks_matches_numpy(case, small_blocks):
     checks.assert_matches_oracle(case)
     assert min(small_blocks) > 1
@@ -97,6 +97,20 @@ def test_routing_in_blocks_fits_with_a_free_batch_size(name, jit_compile, small_
     model.fit(inputs, [y + 1 for y in expected], batch_size=3, verbose=0)
     assert_finite(layer.get_weights())
     assert np.any(layer.get_weights()[-1] != before[-1])
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's nested XLA")
+@pytest.mark.parametrize("step_is_compiled, own_calls", [(False, 1), (True, 0)])
+def test_layer_compiles_itself_only_outside_xla(step_is_compiled, own_calls):
+    """A nested call would make XLA compile the whole step again for every batch."""
+    import tensorflow as tf
+
+    case = cases.CASES["em"]
+    _, layer = case.model(jit_compile=True)
+    step = tf.function(lambda x: layer(x), jit_compile=step_is_compiled)
+    graph = step.get_concrete_function(tuple(map(tf.constant, case.inputs()))).graph
+    attributes = [node.attr for node in graph.as_graph_def().node]
+    assert sum(attr["_XlaMustCompile"].b for attr in attributes) == own_calls
 
 
 @pytest.mark.parametrize("name", ["spectral", "em", "agglomerative", "conv2d-em"])
