@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_caps.ops import checks, top_eigenpair
 from keras_caps.ops.backend import Tensor, Tensors, upstream_of
-from keras_caps.ops.top_eigenpair import Eigenpair, dot
+from keras_caps.ops.top_eigenpair import Eigenpair, dot, inverse, normalized, orthogonal
 from keras_caps.ops.vectors import widen
 from keras_caps.ops.votes import Routed, StreamedVotes, Votes
 
@@ -79,6 +79,15 @@ def _gram_and_total(values: Tensor, activation: Tensor) -> Tensors:
     return _gram(_as_matrices(weighted)), _total(ops.stop_gradient(weighted))
 
 
+def _over_dim(x: Tensor) -> Tensor:
+    return ops.swapaxes(x, 1, 2)  # [parents, batch, dim] to [parents, dim, batch]
+
+
+def _over_children(x: Tensor) -> Tensor:
+    """`[parents, batch, children]` to `[children, parents, 1, batch]`."""
+    return ops.transpose(x, (2, 0, 1))[:, :, None]
+
+
 @ops.custom_gradient
 def _of_held(values: Tensor, activation: Tensor) -> tuple:
     """For votes `[children, parents, dim, batch]`, whose gradient is made in place.
@@ -88,33 +97,42 @@ def _of_held(values: Tensor, activation: Tensor) -> tuple:
     weighted = values * activation[:, None, None]
     children, _, dim, _ = values.shape
 
-    def spread(x: Tensor) -> Tensor:
-        return ops.swapaxes(x, 1, 2)  # [parents, batch, dim] to [parents, dim, batch]
+    matrices = _as_matrices(weighted)
 
     def along(x: Tensor) -> Tensor:
-        return ops.sum(weighted * spread(x), axis=2, keepdims=True)
+        return ops.einsum("pbnd,pbd->pbn", matrices, x)
 
-    matrices = _as_matrices(weighted)
-    if isinstance(children, int) and children < dim:
-        # The children's Gram matrix is the smaller.
-        pair = top_eigenpair.from_other_side(
-            top_eigenpair.by_squaring(
-                ops.einsum("pbni,pbmi->pbnm", matrices, matrices)
-            ),
-            lambda u: _total(weighted * ops.transpose(u, (2, 0, 1))[:, :, None]),
-            lambda x: ops.transpose(along(x)[:, :, 0], (1, 2, 0)),
-        )
+    def mixed(u: Tensor) -> Tensor:
+        return ops.einsum("pbnd,pbn->pbd", matrices, u)
+
+    # Either Gram matrix gives the answer, and the smaller is the faster.
+    few_children = isinstance(children, int) and children < dim
+    if few_children:
+        gram = ops.einsum("pbni,pbmi->pbnm", matrices, matrices)
+        own = top_eigenpair.by_squaring(gram)
+        unscaled = mixed(own.vector)
+        pair = own._replace(vector=normalized(unscaled))
     else:
         pair = top_eigenpair.by_squaring(_gram(matrices))
     pair, packed = _oriented(pair, _total(weighted))
+    vector, share, scale = pair[:3]
 
     def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensors:
         of_vector, of_share = _split(upstream_of(args, upstream))
-        left = (pair.turn(of_vector) + of_share * pair.vector) * pair.scale
+        if few_children:
+            of_vector = orthogonal(of_vector, vector)
+            along_turn = own.turn(along(of_vector))
+            turn = (of_vector + mixed(along_turn) * scale) * inverse(share)
+            along_vector = own.vector * dot(unscaled, vector)
+        else:
+            turn = pair.turn(of_vector)
+            along_turn, along_vector = along(turn), along(vector)
+        shrink = 2 * of_share * share * scale
         of_weighted = (
-            along(left) * spread(pair.vector)
-            + along(pair.vector) * spread(left)
-            - weighted * spread(2 * of_share * pair.share * pair.scale)
+            _over_children(scale * (along_turn + 2 * of_share * along_vector))
+            * _over_dim(vector)
+            + _over_children(along_vector) * _over_dim(scale * turn)
+            - values * (activation[:, None, None] * _over_dim(shrink))
         )
         of_activation = ops.sum(of_weighted * values, axis=(1, 2))
         return of_weighted * activation[:, None, None], of_activation

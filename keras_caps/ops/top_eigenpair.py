@@ -117,16 +117,3 @@ def by_svd(votes: Tensor) -> Eigenpair:
         return x + _apply(ops.swapaxes(rows, -1, -2), extra)
 
     return Eigenpair(rows[..., 0, :] * energy * scale, share, scale, solve)
-
-
-def from_other_side(
-    left: Eigenpair,
-    times_votes: Callable[[Tensor], Tensor],
-    votes_times: Callable[[Tensor], Tensor],
-) -> Eigenpair:
-    """The pair of `V' V` from that of `V V'`, given `u -> u V` and `x -> V x`."""
-
-    def solve(x: Tensor) -> Tensor:
-        return x + times_votes(left.turn(votes_times(x)) * left.scale)
-
-    return left._replace(vector=normalized(times_votes(left.vector)), solve=solve)
