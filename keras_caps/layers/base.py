@@ -107,6 +107,10 @@ class CapsuleLayer(keras.layers.Layer):
 
         return self._add_weight_of("kernel", name, shape, initialize)
 
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
+        # A masked capsule has become zero, which says the same.
+        return None
+
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         for name in self._arguments:

@@ -133,9 +133,6 @@ class ClassCapsule(CapsuleLayer):
         activation = ops.reshape(activation, (batch, children))
         return self._narrow(*routing._run(votes, activation, training))
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
-
     def compute_output_shape(self, input_shape: Any) -> tuple:
         batch, *axes, _ = self._pose_shape(input_shape)
         children = None if None in axes else math.prod(axes)

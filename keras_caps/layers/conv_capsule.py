@@ -7,7 +7,7 @@ from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import Routing, check_wrapped
 from keras_caps.layers.windowed import Sizes, Windowed
-from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.backend import Tensors
 from keras_caps.ops.votes import batch_first
 
 
@@ -61,9 +61,6 @@ class _ConvCapsule(Windowed):
             ops.reshape(x, (*leading, *x.shape[1:])) for x in per_window
         )
         return self._narrow(*routing._run(votes, activation, training, window=window))
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         leading, children, _ = self._sizes(input_shape)

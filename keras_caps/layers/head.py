@@ -17,7 +17,3 @@ class Head(CapsuleLayer):
     def _read(self, inputs: Any, mask: Any) -> tuple[Tensor, Tensor]:
         self._shapes(capsules.shapes_of(inputs))
         return capsules.read_capsules(inputs, mask, self._wide_dtype)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        # A masked capsule has become zero, which says the same.
-        return None

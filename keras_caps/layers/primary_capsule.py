@@ -60,6 +60,7 @@ class PrimaryCapsule(CapsuleLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.supports_masking = False
         self.num_capsules = checks.positive_int("num_capsules", num_capsules)
         self.capsule_dim = checks.positive_int("capsule_dim", capsule_dim)
         self.hidden_dim = checks.positive_int(

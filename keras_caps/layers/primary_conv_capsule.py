@@ -96,9 +96,6 @@ class _PrimaryConvCapsule(Windowed):
         anchors = tuple(slice(None, None, stride) for stride in self.strides)
         return self._wide(mask)[(slice(None), *anchors)][..., None]
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
-
     def compute_output_shape(self, input_shape: Any) -> tuple:
         if len(input_shape) != self._rank + 2 or not isinstance(input_shape[-1], int):
             grid = "steps" if self._rank == 1 else "rows, columns"

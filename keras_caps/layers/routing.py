@@ -307,9 +307,6 @@ class Routing(CapsuleLayer):
         )
         return Routed(batch_last(pose, 2), batch_last(activation, 1))
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
-
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = self._check_input(input_shape)
         return self._output_shapes((batch,), children)

@@ -58,9 +58,6 @@ class SelectCapsule(CapsuleLayer):
         kept = pose * (activation * ops.cast(labels, activation.dtype))[..., None]
         return self._narrow(ops.reshape(kept, (-1, width)))[0]
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
-
     def compute_output_shape(
         self, inputs_shape: Any, labels_shape: Any = None
     ) -> tuple:

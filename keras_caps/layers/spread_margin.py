@@ -42,7 +42,6 @@ class SpreadMargin(CapsuleLayer):
         if margin is None:
             margin = keras.optimizers.schedules.PolynomialDecay(0.2, 10_000, 0.9)
         self.margin = annealing.check_annealed("margin", margin)
-        self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
         self.step = annealing.add_step_counter(self)
@@ -56,6 +55,9 @@ class SpreadMargin(CapsuleLayer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         annealing.advance(self, self.margin, training)
         return self._narrow(inputs)[0]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
+        return previous_mask
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SpreadMargin":

@@ -7,7 +7,7 @@ from keras import ops
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.backend import Tensors
 from keras_caps.ops.transforms import VoteFunction
 from keras_caps.ops.votes import batch_last
 
@@ -72,9 +72,6 @@ class Transform(CapsuleLayer):
         weights = self._weights_for(ops.shape(pose)[1], pose.shape[2], normalize=False)
         votes = self._vote(batch_last(pose, 2), *weights)
         return self._narrow(ops.transpose(votes, (3, 1, 0, 2)), activation)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        return None
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = capsules.check_capsules(self, input_shape, 0)
