@@ -37,7 +37,6 @@ def add_run_flags(
     parser: argparse.ArgumentParser,
     *,
     out: str | Path,
-    seed: bool = True,
     devices: bool = True,
 ) -> None:
     group = parser.add_argument_group("the run")
@@ -51,10 +50,9 @@ def add_run_flags(
     group.add_argument(
         "--overwrite", action="store_true", help="replace the run in --out"
     )
-    if seed:
-        group.add_argument(
-            "--seed", type=seed_number, default=0, metavar="N", help="(default: 0)"
-        )
+    group.add_argument(
+        "--seed", type=seed_number, default=0, metavar="N", help="(default: 0)"
+    )
     group.add_argument(
         "--mixed-precision",
         action="store_true",

@@ -101,8 +101,7 @@ def train_phenotyping(
 
 def run_settings(cohort: Cohort, settings: dict[str, Any]) -> dict[str, Any]:
     """All that must be the same for a run to resume."""
-    data = f"{cohort.name} ({cohort.fingerprint()})"
-    return {"data": data, "precision": keras.config.dtype_policy().name} | settings
+    return {"data": f"{cohort.name} ({cohort.fingerprint()})"} | settings
 
 
 def count_parameters(model: keras.Model) -> int:

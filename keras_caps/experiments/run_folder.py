@@ -115,6 +115,7 @@ class RunFolder:
     Args:
         path: The folder. It is made if need be, and may hold other files.
         settings: Everything that decides the result, as JSON values or paths.
+            Keras's dtype policy is added, as `precision`.
         outputs: Names of files that the run will write. Giving them finds a clash
             with a file of the user's before training and not after it.
         overwrite: Delete the files of the run that is there, and start again.
@@ -131,7 +132,9 @@ class RunFolder:
         reuse: bool = False,
     ) -> None:
         self.path = Path(path)
-        self.settings = plain(settings)
+        self.settings = plain(settings) | {
+            "precision": keras.config.dtype_policy().name
+        }
         self._outputs = outputs
         self._overwrite = overwrite
         self._reuse = reuse

@@ -44,7 +44,7 @@ def search(
     """
     policy = keras.config.dtype_policy().name
     chosen = {"tuner": tuner, "max_trials": max_trials, "seed": seed}
-    record = {"data": data, "precision": policy} | chosen | hypermodel.fixed
+    record = {"data": data} | chosen | hypermodel.fixed
     with RunFolder(out, record, outputs=_OUTPUTS, overwrite=overwrite) as run:
         folder = run.claim("tuner")
         folder.mkdir(exist_ok=True)

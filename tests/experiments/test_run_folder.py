@@ -21,7 +21,11 @@ def run(path, settings, *, killed=False, **options):
 
 def test_records_settings_and_versions_as_strict_json(tmp_path):
     record = run(tmp_path, {"seed": np.int64(1), "data": tmp_path})
-    assert record["settings"] == {"seed": 1, "data": str(tmp_path)}
+    assert record["settings"] == {
+        "seed": 1,
+        "data": str(tmp_path),
+        "precision": "float32",
+    }
     assert record["versions"]["keras"] == keras.__version__
     assert record["finished"]
     assert json.loads((tmp_path / "metrics.json").read_text()) == {"auc": None}
@@ -34,10 +38,18 @@ def test_unfinished_run_resumes_only_with_its_settings(tmp_path):
     assert run(tmp_path, {"seed": 1})["finished"]
 
 
+def test_run_does_not_resume_in_another_precision(tmp_path, monkeypatch):
+    run(tmp_path, {}, killed=True)
+    mixed = keras.DTypePolicy("mixed_float16")
+    monkeypatch.setattr(keras.config, "dtype_policy", lambda: mixed)
+    with pytest.raises(InputError, match="precision was 'float32'"):
+        run(tmp_path, {})
+
+
 def test_run_that_wrote_nothing_stands_in_nobodys_way(tmp_path):
     with pytest.raises(OSError), RunFolder(tmp_path, {"seed": 1}):
         raise OSError
-    assert run(tmp_path, {"seed": 2})["settings"] == {"seed": 2}
+    assert run(tmp_path, {"seed": 2})["settings"] == {"seed": 2, "precision": "float32"}
 
 
 def test_finished_run_is_refused_unless_reused(tmp_path):
