@@ -34,6 +34,8 @@ def start_backend(*, mixed_precision: bool = False) -> str:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("MPLBACKEND", "Agg")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("TQDM_DISABLE", "1")  # TFDS's bars would flood a log
     with _held_stderr():
         import keras
         import tensorflow as tf

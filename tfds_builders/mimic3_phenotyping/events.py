@@ -160,7 +160,9 @@ def read_events(
         return int(kept.sum())
 
     sizes = [p.stat().st_size for name in EVENT_TABLES for p in tables.paths[name]]
-    with tqdm(total=sum(sizes), unit="B", unit_scale=True, leave=False) as progress:
+    with tqdm(
+        total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None
+    ) as progress:
         for name in EVENT_TABLES:
             progress.set_description(f"Reading {name}")
             read_before = account.events["read"]

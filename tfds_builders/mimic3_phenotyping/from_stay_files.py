@@ -240,7 +240,7 @@ def new_stays(
     names = list(map(_stay_name, paths))
     if len(set(names)) < len(names):
         names = [path.relative_to(where).as_posix() for path in paths]
-    with tqdm(paths, "Reading stays", leave=False, delay=1) as progress:
+    with tqdm(paths, "Reading stays", leave=False, delay=1, disable=None) as progress:
         series = [
             reader.series(path, lengths(path.parent.absolute()).get(_stem(path.name)))
             for path in progress

@@ -45,7 +45,9 @@ def _read_records(
     """Names each record by its RecordID or, if it has none, by its file."""
     named: dict[str, Record] = {}
     found = sources.record_files(paths)
-    with tqdm(found, "Reading records", total, leave=False, delay=1) as progress:
+    with tqdm(
+        found, "Reading records", total, leave=False, delay=1, disable=None
+    ) as progress:
         for file in progress:
             record = records.read_record(file, account)
             stem = files.table_stem(file.path) or file.path.name
