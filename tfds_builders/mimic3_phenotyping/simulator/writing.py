@@ -14,7 +14,7 @@ from tfds_builders.mimic3_phenotyping.builder import Mimic3Phenotyping, prepare
 from tfds_builders.mimic3_phenotyping.simulator import people
 from tfds_builders.sourced import PathLike
 
-DEFAULT_STAYS = 4_000
+DEFAULT_STAYS = 3_000
 MIN_STAYS = 7
 # Raise this whenever a seed gives other tables, so that old ones are not reused.
 _VERSION = 2
