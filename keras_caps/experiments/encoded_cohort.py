@@ -76,10 +76,28 @@ class EncodedCohort:
             # Such as matrix transforms of poses whose size is not a square.
             raise InputError(f"The network cannot be built. {error}") from error
 
-    def batches(self, size: int, seed: int, epoch: int) -> keras.utils.PyDataset:
-        labels = self.cohort.train.labels
-        order = np.random.default_rng([seed, epoch]).permutation(len(labels))
-        return _Batches(self.inputs("train"), labels, order, size)
+    def batches(self, size: int, seed: int, epoch: int) -> Any:
+        """Gathers each batch when it is due, so the split is never copied whole."""
+        import tensorflow as tf
+
+        arrays = [*self.inputs("train"), self.cohort.train.labels]
+        order = np.random.default_rng([seed, epoch]).permutation(len(arrays[0]))
+
+        # Not a `PyDataset`: TensorFlow's generators make the process's allocator
+        # give memory back at once, which slows every later step.
+        def gather(rows: Any) -> tuple[Any, Any]:
+            parts = tf.numpy_function(
+                lambda rows: [x[rows] for x in arrays],
+                [rows],
+                [tf.as_dtype(x.dtype) for x in arrays],
+            )
+            *inputs, labels = (
+                tf.ensure_shape(part, (None, *x.shape[1:]))
+                for part, x in zip(parts, arrays, strict=True)
+            )
+            return tuple(inputs), labels
+
+        return tf.data.Dataset.from_tensor_slices(order).batch(size).map(gather)
 
     def apply(self, model: keras.Model, split: str) -> np.ndarray:
         """The output on a split of a model that takes encoded inputs."""
@@ -91,21 +109,3 @@ class EncodedCohort:
     def predict(self, model: keras.Model, split: str) -> np.ndarray:
         """The scores on a split of a model made by `network`."""
         return self.apply(model.get_layer(CORE), split)
-
-
-class _Batches(keras.utils.PyDataset):
-    """Gathers each batch when it is due, so the split is never copied whole."""
-
-    def __init__(
-        self, inputs: list[np.ndarray], labels: np.ndarray, order: np.ndarray, size: int
-    ) -> None:
-        super().__init__()
-        self.inputs, self.labels = inputs, labels
-        self.rows = [order[i : i + size] for i in range(0, len(order), size)]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> tuple[Any, np.ndarray]:
-        rows = self.rows[index]
-        return tuple(part[rows] for part in self.inputs), self.labels[rows]
