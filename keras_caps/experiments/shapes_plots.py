@@ -51,14 +51,16 @@ def plot_groups(
 
 
 def plot_temperatures(study: pd.DataFrame, path: Path) -> None:
-    """`study` has the columns `schedule`, `temperature` and `validation_ami`."""
-    figure = Figure(figsize=(6, 3.8), layout="constrained")
+    """Plots a line for each routing and schedule of `ShapesStudy.temperatures`."""
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = figure.subplots()
-    for marker, (schedule, rows) in zip(
-        "os^", study.groupby("schedule", sort=False), strict=False
-    ):
-        axes.plot(rows.temperature, rows.validation_ami, marker=marker, label=schedule)
-    axes.set(xscale="log", xlabel="Final temperature", ylabel="Validation AMI")
+    lines = study.groupby(["routing", "schedule"])
+    for marker, (names, rows) in zip("os^D", lines, strict=False):
+        label = ", ".join(names)
+        axes.plot(rows.temperature, rows.validation_ami, marker=marker, label=label)
+    axes.set_xscale("log")
+    axes.set_xlabel("Final temperature, or dynamic routing's KL weight")
+    axes.set_ylabel("Validation AMI")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", fontsize=9, frameon=False)
     figure.savefig(path, dpi=110)

@@ -27,6 +27,11 @@ PUBLISHED = {
 }
 _BASELINES = {"connected components": connected_components, "k-means": k_means}
 _ANNEALED_FROM = 10  # times the final temperature
+_SCHEDULES = {
+    "fixed": "fixed",
+    "annealed": f"falling {_ANNEALED_FROM}-fold over the training",
+    "cooled": f"falling {_ANNEALED_FROM}-fold over the iterations",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,29 +89,29 @@ class ShapesStudy:
         return self._write("table.csv", rows)
 
     def temperatures(
-        self, fixed: Sequence[float], annealed: Sequence[float]
+        self, fixed: Sequence[float], annealed: Sequence[float], routings: Sequence[str]
     ) -> pd.DataFrame:
-        """Validation scores of agglomerative routing, by final temperature."""
-        runs: list[tuple[str, float, dict[str, float]]] = [
-            ("fixed", t, {}) for t in fixed
+        """Validation scores by final temperature, or by dynamic routing's KL weight."""
+        runs: list[tuple[str, str, float, dict[str, float]]] = [
+            (routing, "fixed", final, {}) for routing in routings for final in fixed
         ]
-        runs += [
-            ("annealed", t, {"temperature_start": _ANNEALED_FROM * t}) for t in annealed
-        ]
-        runs += [("cooled", t, {"cooling": _ANNEALED_FROM}) for t in annealed]
-        legend = {
-            "fixed": "fixed",
-            "annealed": f"falling {_ANNEALED_FROM}-fold over the training",
-            "cooled": f"falling {_ANNEALED_FROM}-fold over the iterations",
-        }
+        for final in annealed if "agglomerative" in routings else ():
+            start = {"temperature_start": _ANNEALED_FROM * final}
+            runs.append(("agglomerative", "annealed", final, start))
+            runs.append(("agglomerative", "cooled", final, {"cooling": _ANNEALED_FROM}))
         rows = []
-        for kind, final, more in sorted(runs, key=lambda run: run[1]):
+        for routing, schedule, final, more in sorted(runs, key=lambda run: run[2]):
             metrics = self._run(
-                f"{kind}-{final:g}", test=False, temperature=final, **more
+                f"{routing}-{schedule}-{final:g}",
+                test=False,
+                routing=routing,
+                temperature=final,
+                **more,
             )
             rows.append(
                 {
-                    "schedule": legend[kind],
+                    "routing": routing,
+                    "schedule": _SCHEDULES[schedule],
                     "temperature": final,
                     "validation_ami": metrics["validation_ami"],
                 }

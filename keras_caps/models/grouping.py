@@ -78,7 +78,7 @@ def grouping_network(
 def _small(images: Any, routing: Routing, primary_dim: int | None) -> Any:
     # Detectors as large as a shape, at every place where one can be centred.
     x = layers.ZeroPadding2D((2, 4))(images)
-    x = BandedConv2D(16, (9, 13), activation="relu")(x)
+    x = BandedConv2D(32, (9, 13), activation="relu")(x)
     # One capsule for each 4x4 cell. Reshaping is cheaper than a strided convolution.
     x = layers.Permute((1, 3, 2, 4))(layers.Reshape((6, 4, 6, -1))(x))
     x = layers.Reshape((6, 6, -1))(x)
@@ -87,7 +87,7 @@ def _small(images: Any, routing: Routing, primary_dim: int | None) -> Any:
 
     x = layers.Rescaling(4.0)(CapsulePose()(capsules))
     for _ in range(2):
-        x = layers.Dense(128, activation="relu")(x)
+        x = layers.Dense(192, activation="relu")(x)
     # A pose has unit length even where no child chose the capsule. Fading such a
     # capsule out keeps it from drawing a second copy of a shape.
     activation = CapsuleActivation()(capsules)

@@ -19,13 +19,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     parts, routings = ["table", "temperature"], ["agglomerative", "dynamic"]
     add_list("--parts", parts, "what to make", choices=parts)
-    add_list("--routings", routings, "the table's rows", choices=routings)
+    add_list("--routings", routings, "those to train", choices=routings)
     add_list(
-        "--iterations", [1, 3, 5, 10, 15], "its columns", type=positive_int, metavar="N"
+        "--iterations",
+        [1, 3, 5, 10, 15],
+        "the table's columns",
+        type=positive_int,
+        metavar="N",
     )
     number: dict[str, Any] = {"type": positive_float, "metavar": "X"}
     add_list("--fixed", [0.01, 0.03, 0.1, 0.3, 1.0], "fixed temperatures", **number)
-    add_list("--annealed", [0.01, 0.03, 0.1], "temperatures to fall to", **number)
+    add_list("--annealed", [0.01, 0.03], "temperatures to fall to", **number)
     add_shapes_flags(parser)
     add_run_flags(parser, out="runs/shapes-study")
     add_setting_flags(parser, TRAINING_FLAGS)
@@ -49,4 +53,4 @@ def run(flags: argparse.Namespace) -> None:
     if "table" in flags.parts:
         show(study.table(flags.iterations, flags.routings))
     if "temperature" in flags.parts:
-        show(study.temperatures(flags.fixed, flags.annealed))
+        show(study.temperatures(flags.fixed, flags.annealed, flags.routings))
