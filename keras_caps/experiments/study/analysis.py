@@ -206,7 +206,7 @@ class Analysis:
             by_seed = []
             for run in runs:
                 pairs = np.stack([run.scores[-1][:, column][known], labels[known]], 1)
-                parts = np.array_split(pairs[pairs[:, 0].argsort(stable=True)], bins)
+                parts = np.array_split(pairs[pairs[:, 0].argsort(kind="stable")], bins)
                 by_seed.append([(*part.mean(axis=0), len(part)) for part in parts])
             rows += [(arm, target, *row) for row in np.mean(by_seed, axis=0)]
         columns = ["model", "target", "predicted", "observed", "cases"]
