@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 import keras
@@ -20,11 +21,16 @@ class BandedConv2D(keras.layers.Conv2D):
         _, rows, columns, channels = inputs.shape
         height, width, _, filters = kernel.shape
         new_rows, new_columns = rows - height + 1, columns - width + 1
-        offset, column, start = np.ogrid[:width, :columns, :new_columns]
+        # A narrow tile of the output reads few columns, so its band has few zeros.
+        tile = math.gcd(new_columns, 4)
+        span = width + tile - 1
+        offset, column, start = np.ogrid[:width, :span, :tile]
         band = ops.convert_to_tensor(1.0 * (column == start + offset), inputs.dtype)
         matrix = ops.einsum("hwcf,wxs->hxcsf", kernel, band)
         lines = ops.reshape(inputs, (-1, rows, columns * channels))
-        strips = ops.concatenate([lines[:, i : i + new_rows] for i in range(height)], 2)
-        depth = height * columns * channels
+        starts = range(0, new_columns * channels, tile * channels)
+        tiles = ops.stack([lines[..., at : at + span * channels] for at in starts], 2)
+        strips = ops.concatenate([tiles[:, i : i + new_rows] for i in range(height)], 3)
+        depth = height * span * channels
         outputs = ops.reshape(strips, (-1, depth)) @ ops.reshape(matrix, (depth, -1))
         return ops.reshape(outputs, (-1, new_rows, new_columns, filters))

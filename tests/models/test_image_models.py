@@ -13,8 +13,9 @@ from tests.backends import arrays, assert_all_close
 RANDOM = np.random.default_rng(0)
 
 
-def test_the_banded_convolution_equals_keras():
-    images = np.float32(RANDOM.normal(size=(2, 7, 9, 2)))
+@pytest.mark.parametrize("columns", [8, 9, 11])
+def test_the_banded_convolution_equals_keras(columns):
+    images = np.float32(RANDOM.normal(size=(2, 7, columns, 2)))
     banded, stock = BandedConv2D(3, (2, 4)), keras.layers.Conv2D(3, (2, 4))
     expected = stock(images)
     banded.build(images.shape)
