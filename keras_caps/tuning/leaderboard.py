@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 import pandas as pd
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 _OWN_COLUMNS = ["trial", "status", "score"]
@@ -48,6 +49,11 @@ def plot_trials(trials: pd.DataFrame, objective: str, path: Path) -> None:
         axes.scatter(used[name], used.score, c=colours, alpha=0.8)
         if name in ("learning_rate", "temperature"):
             axes.set_xscale("log")
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+        if name == "routing":
+            axes.tick_params(axis="x", labelrotation=20)
         axes.set_xlabel(name)
         axes.margins(x=0.15)
     for axes in panels[len(names) :]:
