@@ -89,13 +89,17 @@ class ShapesStudy:
         return self._write("table.csv", rows)
 
     def temperatures(
-        self, fixed: Sequence[float], annealed: Sequence[float], routings: Sequence[str]
+        self,
+        fixed: Sequence[float],
+        annealed: Sequence[float],
+        kl_weights: Sequence[float],
     ) -> pd.DataFrame:
         """Validation scores by final temperature, or by dynamic routing's KL weight."""
         runs: list[tuple[str, str, float, dict[str, float]]] = [
-            (routing, "fixed", final, {}) for routing in routings for final in fixed
+            ("dynamic", "fixed", weight, {}) for weight in kl_weights
         ]
-        for final in annealed if "agglomerative" in routings else ():
+        runs += [("agglomerative", "fixed", final, {}) for final in fixed]
+        for final in annealed:
             start = {"temperature_start": _ANNEALED_FROM * final}
             runs.append(("agglomerative", "annealed", final, start))
             runs.append(("agglomerative", "cooled", final, {"cooling": _ANNEALED_FROM}))

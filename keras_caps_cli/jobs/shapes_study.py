@@ -30,6 +30,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     number: dict[str, Any] = {"type": positive_float, "metavar": "X"}
     add_list("--fixed", [0.01, 0.03, 0.1, 0.3, 1.0], "fixed temperatures", **number)
     add_list("--annealed", [0.01, 0.03], "temperatures to fall to", **number)
+    # As many runs as agglomerative routing has, so that both are tuned alike.
+    kl_weights = [0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0, 3.0, 10.0]
+    add_list("--kl-weights", kl_weights, "those of dynamic routing", **number)
     add_shapes_flags(parser)
     add_run_flags(parser, out="runs/shapes-study")
     add_setting_flags(parser, TRAINING_FLAGS)
@@ -53,4 +56,9 @@ def run(flags: argparse.Namespace) -> None:
     if "table" in flags.parts:
         show(study.table(flags.iterations, flags.routings))
     if "temperature" in flags.parts:
-        show(study.temperatures(flags.fixed, flags.annealed, flags.routings))
+        fixed, annealed, kl_weights = flags.fixed, flags.annealed, flags.kl_weights
+        if "agglomerative" not in flags.routings:
+            fixed, annealed = [], []
+        if "dynamic" not in flags.routings:
+            kl_weights = []
+        show(study.temperatures(fixed, annealed, kl_weights))

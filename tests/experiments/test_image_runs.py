@@ -76,7 +76,7 @@ def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
     study = ShapesStudy(shape_splits(32), tmp_path, {"epochs": 1})
     table = study.table([1], ["dynamic"])
     assert list(table.method) == ["dynamic", "connected components", "k-means"]
-    assert len(study.temperatures([0.1], [0.1], ["dynamic"])) == 1
+    assert len(study.temperatures([], [], [0.1])) == 1
     assert (tmp_path / "temperatures.png").exists()
     monkeypatch.delattr(shapes, "fit_grouping")
     assert study.table([1], ["dynamic"]).equals(table)
