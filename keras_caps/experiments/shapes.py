@@ -26,6 +26,8 @@ from keras_caps.models.grouping import grouping_network, reconstruction_distance
 GROUPS = 4
 # Scoring is slow beside training, so an epoch is checked on this many images.
 _VALIDATED = 1000
+# The best schedule of the temperature study.
+_TEMPERATURE_START, _TEMPERATURE = 0.3, 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +46,11 @@ class GroupingSettings(RoutingSettings):
 def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
     steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
+    if settings.routing == "agglomerative" and settings.temperature is None:
+        start = settings.temperature_start or _TEMPERATURE_START
+        settings = dataclasses.replace(
+            settings, temperature=_TEMPERATURE, temperature_start=start
+        )
     try:
         options = settings.routing_options(settings.routing, steps)
         routing = ROUTINGS[settings.routing](GROUPS, settings.capsule_dim, **options)

@@ -52,7 +52,7 @@ class AgglomerativeRouting(IterativeRouting):
         capsule_dim: int,
         *,
         iterations: int = 5,
-        temperature: annealing.Annealed = 0.03,
+        temperature: annealing.Annealed = 0.1,
         cooling: float = 1.0,
         return_couplings: bool = False,
         **kwargs: Any,
