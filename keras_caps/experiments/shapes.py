@@ -26,8 +26,8 @@ from keras_caps.models.grouping import grouping_network, reconstruction_distance
 GROUPS = 4
 # Scoring is slow beside training, so an epoch is checked on this many images.
 _VALIDATED = 1000
-# The best schedule of the temperature study.
-_TEMPERATURE_START, _TEMPERATURE = 0.3, 0.03
+# Each routing's best in the temperature study. Dynamic routing's is its KL weight.
+_TEMPERATURES = {"agglomerative": (0.3, 0.03), "dynamic": (None, 0.5)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +46,11 @@ class GroupingSettings(RoutingSettings):
 def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
     steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
-    if settings.routing == "agglomerative" and settings.temperature is None:
-        start = settings.temperature_start or _TEMPERATURE_START
+    if settings.temperature is None and settings.routing in _TEMPERATURES:
+        start, final = _TEMPERATURES[settings.routing]
+        start = settings.temperature_start or start
         settings = dataclasses.replace(
-            settings, temperature=_TEMPERATURE, temperature_start=start
+            settings, temperature=final, temperature_start=start
         )
     try:
         options = settings.routing_options(settings.routing, steps)
