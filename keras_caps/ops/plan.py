@@ -29,6 +29,9 @@ CPU_BLOCK = 200_000
 ACCELERATOR_BLOCK = 2**26
 # Up to this many blocks, looping and recomputing cost more than they save.
 MOST_BLOCKS_HELD = 10
+# A block's sums are kept, and grow with the batch. Ever smaller blocks would make
+# them grow with its square.
+FEWEST_CHILDREN_IN_BLOCK = 16
 # Folding reorders the kernel, which a few examples do not pay for.
 SMALLEST_FOLDED_BATCH = 8
 # With fewer votes than this, the seconds that compiling takes are not won back.
@@ -41,12 +44,12 @@ def _known(size: object) -> int:
     return size if isinstance(size, int) else _USUAL_SIZE
 
 
-def _block_size(count: int, numbers_each: int) -> int | None:
+def _block_size(count: int, numbers_each: int, fewest: int = 1) -> int | None:
     """How many of `count` items go in a block. None keeps them all together."""
     budget = ACCELERATOR_BLOCK if backend.on_accelerator() else CPU_BLOCK
-    if count == 1 or count * numbers_each <= MOST_BLOCKS_HELD * budget:
+    if count <= fewest or count * numbers_each <= MOST_BLOCKS_HELD * budget:
         return None
-    most = max(1, budget // numbers_each)
+    most = max(fewest, budget // numbers_each)
     # A divisor needs no padding.
     return next((n for n in range(most, most // 2, -1) if count % n == 0), most)
 
@@ -162,7 +165,7 @@ class Plan:
         size = None
         if isinstance(children, int) and not self.plain and peers is None:
             each = parents * (child_dim if folds else dim) * _known(batch)
-            size = _block_size(children, each)
+            size = _block_size(children, each, FEWEST_CHILDREN_IN_BLOCK)
         if folds:
             return FoldedVotes(pose, activation, weights[0], peers, size)
         if size is not None:

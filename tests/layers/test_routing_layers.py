@@ -46,6 +46,7 @@ def small_blocks(monkeypatch):
         counts.append(blocked[0].shape[0])
         return original(function, blocked, shared)
 
+    monkeypatch.setattr(plan, "FEWEST_CHILDREN_IN_BLOCK", 1)
     monkeypatch.setattr(plan, "CPU_BLOCK", 200)
     monkeypatch.setattr(plan, "ACCELERATOR_BLOCK", 200)
     monkeypatch.setattr(plan, "MOST_BLOCKS_HELD", 1)
@@ -75,6 +76,14 @@ def large_route_cases():
 def test_routing_in_blocks_matches_numpy(case, small_blocks):
     checks.assert_matches_oracle(case)
     assert min(small_blocks) > 1
+
+
+def test_a_larger_batch_does_not_multiply_the_blocks(small_blocks, monkeypatch):
+    monkeypatch.setattr(plan, "FEWEST_CHILDREN_IN_BLOCK", 16)
+    layer = kc.EMRouting(2, 2, iterations=1, transform="linear")
+    for batch in (10, 100):
+        layer(np.ones((batch, 64, 2), "float32"))
+    assert set(small_blocks) == {4}
 
 
 @pytest.mark.parametrize(
