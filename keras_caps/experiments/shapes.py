@@ -28,6 +28,7 @@ GROUPS = 4
 _VALIDATED = 1000
 # Each routing's best in the temperature study. Dynamic routing's is its KL weight.
 _TEMPERATURES = {"agglomerative": (0.3, 0.03), "dynamic": (None, 0.5)}
+_STUDIED_ITERATIONS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,8 @@ def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Mod
     if settings.temperature is None and settings.routing in _TEMPERATURES:
         start, final = _TEMPERATURES[settings.routing]
         start = settings.temperature_start or start
+        # More rounds sharpen the couplings further, and their gradient grows noisy.
+        final *= max(1, (settings.iterations or 0) / _STUDIED_ITERATIONS)
         settings = dataclasses.replace(
             settings, temperature=final, temperature_start=start
         )

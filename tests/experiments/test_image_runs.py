@@ -48,6 +48,14 @@ def test_routing_settings_become_schedules_and_foreign_ones_are_refused():
         settings.routing_options("em", 10)
 
 
+@pytest.mark.parametrize("iterations, final", [(3, 0.03), (15, 0.09)])
+def test_grouping_anneals_to_a_temperature_that_suits_its_iterations(iterations, final):
+    settings = shapes.GroupingSettings(iterations=iterations, epochs=4)
+    model = shapes.build_grouping(shape_splits(32), settings)
+    (falling,) = (x.temperature for x in model.layers if hasattr(x, "temperature"))
+    assert [float(falling(0)), float(falling(4))] == pytest.approx([0.3, final])
+
+
 def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
     tmp_path, monkeypatch
 ):
