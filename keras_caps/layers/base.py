@@ -111,6 +111,11 @@ class CapsuleLayer(keras.layers.Layer):
         # A masked capsule has become zero, which says the same.
         return None
 
+    def rematerialized_call(self, layer_call: Callable, *_: Any, **__: Any) -> Callable:
+        # Under `keras.RematScope`, running `call` twice would count a step twice. A
+        # routing recomputes its own insides instead, and the other layers store little.
+        return layer_call
+
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         for name in self._arguments:

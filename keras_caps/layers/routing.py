@@ -48,7 +48,8 @@ class Routing(CapsuleLayer):
         jit_compile: Whether a built-in routing compiles itself, even in a model that
             is not compiled. `"auto"` does so inside a TensorFlow graph, where it wins.
         recompute: A built-in routing stores only its inputs for the backward pass,
-            and routes again there. It trades time for memory.
+            and routes again there. It trades time for memory. A `keras.RematScope`
+            that is `"full"`, or that lists the layer, sets it too.
 
     Input shape:
         Capsules `[batch, children, child_dim]` and `[batch, children]`; or a lone
@@ -106,6 +107,8 @@ class Routing(CapsuleLayer):
             "jit_compile", jit_compile, (True, False, "auto")
         )
         self.recompute = checks.one_of("recompute", recompute, (True, False))
+        if scope := self._remat_mode:
+            self.recompute |= scope.mode == "full" or self.name in scope.layer_names
         self.return_couplings = False
         # How often each transform votes: `ClassCapsule` uses it at every position.
         self._positions = 1

@@ -44,6 +44,23 @@ def test_only_training_steps_count_and_the_count_is_saved(make, recompute, tmp_p
     assert_all_close(restored(POSES), halfway(POSES))
 
 
+@pytest.mark.parametrize(
+    "scope, recomputes",
+    [
+        ({"mode": "full"}, True),
+        ({"mode": "list_of_layers", "layer_names": ["routing"]}, True),
+        ({"mode": "list_of_layers", "layer_names": ["another"]}, False),
+    ],
+)
+def test_a_remat_scope_recomputes_and_counts_a_step_once(scope, recomputes):
+    with keras.RematScope(**scope):
+        layer = kc.AgglomerativeRouting(3, 4, iterations=1, name="routing")
+        margin = kc.SpreadMargin()
+    model_of(layer, margin).fit(POSES, LABELS, 4, verbose=0)
+    assert layer.recompute == recomputes
+    assert int(layer.step.numpy()) == int(margin.step.numpy()) == 2
+
+
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch does not trace")
 @annealed
 def test_annealing_causes_no_retracing(make):
