@@ -1,4 +1,4 @@
-"""Run folders written by a released version, which every later version must open.
+"""Run and tuner folders of a released version, which every later version must open.
 
 `python -m tests.test_stored_runs` writes those that are missing. It replaces none.
 """
@@ -6,6 +6,7 @@
 import contextlib
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 
 from keras_caps.experiments import InputError, predict_labels, train_phenotyping
+from keras_caps.tuning import PhenotypingHyperModel
+from keras_caps.tuning.search import search
 from tests.toy_stays import SMALL, toy_cohort
 
 STORED = Path(__file__).parent / "stored" / "runs"
@@ -21,6 +24,12 @@ STORED = Path(__file__).parent / "stored" / "runs"
 def risks(run):
     stays = dict(enumerate(toy_cohort().test.series[:4]))
     return predict_labels(run, stays).to_numpy()
+
+
+def search_in(out):
+    fixed = {name: SMALL[name] for name in ("steps", "filters", "features", "epochs")}
+    hypermodel = PhenotypingHyperModel(toy_cohort(), **fixed)
+    search(hypermodel, out, data="toy stays", tuner="random", max_trials=1)
 
 
 def test_a_stored_run_gives_its_stored_risks_and_is_not_replaced(tmp_path):
@@ -39,6 +48,15 @@ def test_a_stored_interrupted_run_resumes(tmp_path):
     assert history[1]["loss"] < first["loss"]
 
 
+def test_a_stored_search_gives_its_winner_without_training_it_again(tmp_path):
+    out = shutil.copytree(STORED / "search", tmp_path / "search")
+    weights = out / "tuner" / "trial_0" / "checkpoint.weights.h5"
+    written = weights.stat().st_mtime_ns
+    search_in(out)
+    assert weights.stat().st_mtime_ns == written
+    np.testing.assert_allclose(risks(out), np.load(STORED / "winner.npy"), atol=1e-4)
+
+
 if __name__ == "__main__":
     if not (STORED / "finished").exists():
         train_phenotyping(toy_cohort(), STORED / "finished", **SMALL)
@@ -51,3 +69,14 @@ if __name__ == "__main__":
             contextlib.suppress(EOFError),
         ):
             train_phenotyping(toy_cohort(), STORED / "interrupted", **SMALL)
+    if not (STORED / "search").exists():
+        # Stopped after its last trial, before the winner is saved.
+        with (
+            mock.patch("keras_caps.tuning.search._save_winner", side_effect=EOFError),
+            contextlib.suppress(EOFError),
+        ):
+            search_in(STORED / "search")
+        (STORED / "search" / "tuner" / "tuner0.log").unlink()
+        with tempfile.TemporaryDirectory() as folder:
+            search_in(shutil.copytree(STORED / "search", folder, dirs_exist_ok=True))
+            np.save(STORED / "winner.npy", risks(folder))
