@@ -16,6 +16,7 @@ MODULES = (
     "keras_caps.models",
     "keras_caps.experiments",
     "keras_caps.tuning",
+    "keras_caps_cli",
     "tfds_builders",
     "tfds_builders.mimic3_phenotyping",
     "tfds_builders.physionet2012",

@@ -37,7 +37,9 @@ class ImageSettings(RoutingSettings):
     network: str = "small"
     capsule_types: int | None = None
     capsule_dim: int = 16
-    dropout: float = 0.0
+    capsule_dropout: float = 0.0
+    shift: int = 0
+    mirror: bool = False
     epochs: int = 6
     batch_size: int = 64
     learning_rate: float | None = None
@@ -61,6 +63,11 @@ def build_classifier(splits: ImageSplits, settings: ImageSettings) -> keras.Mode
     if settings.network == "plain" and (options or settings.routing):
         raise InputError("The plain network has no routing to choose or set.")
     shape = splits["train"][0].shape[1:]
+    if settings.shift not in range(min(shape[:2])):
+        raise InputError(
+            "`shift` must be a whole number of pixels, from 0 to below the images' "
+            f"size {shape[:2]}. Received: shift={settings.shift!r}"
+        )
     try:
         return image_network(
             shape,
@@ -69,7 +76,7 @@ def build_classifier(splits: ImageSplits, settings: ImageSettings) -> keras.Mode
             routing=routing,
             capsule_types=settings.capsule_types,
             capsule_dim=settings.capsule_dim,
-            dropout=settings.dropout,
+            capsule_dropout=settings.capsule_dropout,
             **options,
         )
     except ValueError as error:
@@ -128,6 +135,8 @@ def fit_classifier(
             batch_size=settings.batch_size,
             steps=steps,
             seed=settings.seed,
+            shift=settings.shift,
+            mirror=settings.mirror,
         ),
         epochs=settings.epochs,
         validate=lambda _: {

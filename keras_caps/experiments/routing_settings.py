@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from keras_caps.experiments.errors import InputError
+from keras_caps.layers import ROUTINGS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +14,6 @@ class RoutingSettings:
     """None leaves a setting at its default.
 
     Attributes:
-        temperature: Agglomerative routing's, or the KL weight of dynamic routing: the
-            alpha of Equation 2 or of Equation 1 in Wang and Liu.
         temperature_start: Where agglomerative routing's temperature starts from, to
             fall geometrically over the training.
         eta_start: Spectral routing's `eta`, which moves linearly to `eta_end`.
@@ -23,6 +22,7 @@ class RoutingSettings:
     routing: str | None = None
     transform: str | None = None
     iterations: int | None = None
+    kl_weight: float | None = None
     temperature: float | None = None
     temperature_start: float | None = None
     cooling: float | None = None
@@ -31,10 +31,15 @@ class RoutingSettings:
 
     def routing_options(self, routing: str, steps: int) -> dict[str, Any]:
         """The layer's keyword arguments, for a training of `steps` batches."""
+        if routing not in ROUTINGS:
+            raise InputError(
+                f"`routing` must be one of {tuple(ROUTINGS)}. "
+                f"Received: routing={routing!r}"
+            )
         applicable = {
             "spectral": {"eta_start", "eta_end"},
             "em": {"iterations"},
-            "dynamic": {"iterations", "temperature"},
+            "dynamic": {"iterations", "kl_weight"},
             "agglomerative": {
                 "iterations",
                 "temperature",
@@ -48,8 +53,6 @@ class RoutingSettings:
             raise InputError(f"{routing} routing has no setting {', '.join(foreign)}.")
 
         schedules = keras.optimizers.schedules
-        if routing == "dynamic" and self.temperature:
-            options["kl_weight"] = options.pop("temperature")
         if start := options.pop("temperature_start", None):
             if not self.temperature:
                 raise InputError("temperature_start needs a temperature to fall to.")

@@ -26,8 +26,8 @@ from keras_caps.models.grouping import grouping_network, reconstruction_distance
 GROUPS = 4
 # Scoring is slow beside training, so an epoch is checked on this many images.
 _VALIDATED = 1000
-# Each routing's best in the temperature study. Dynamic routing's is its KL weight.
-_TEMPERATURES = {"agglomerative": (0.3, 0.03), "dynamic": (None, 0.5)}
+# The best in the temperature study.
+_TEMPERATURE_START, _TEMPERATURE, _KL_WEIGHT = 0.3, 0.03, 0.5
 _STUDIED_ITERATIONS = 5
 
 
@@ -35,7 +35,7 @@ _STUDIED_ITERATIONS = 5
 class GroupingSettings(RoutingSettings):
     routing: str = "agglomerative"
     iterations: int | None = 5
-    preset: str = "small"
+    network: str = "small"
     primary_dim: int | None = None
     capsule_dim: int = 16
     epochs: int = 5
@@ -44,22 +44,29 @@ class GroupingSettings(RoutingSettings):
     seed: int = 0
 
 
+def _with_studied_defaults(settings: GroupingSettings) -> GroupingSettings:
+    # More rounds sharpen the couplings further, and their gradient grows noisy.
+    warmer = max(1, (settings.iterations or 0) / _STUDIED_ITERATIONS)
+    if settings.routing == "dynamic" and settings.kl_weight is None:
+        return dataclasses.replace(settings, kl_weight=_KL_WEIGHT * warmer)
+    if settings.routing == "agglomerative" and settings.temperature is None:
+        return dataclasses.replace(
+            settings,
+            temperature=_TEMPERATURE * warmer,
+            temperature_start=settings.temperature_start or _TEMPERATURE_START,
+        )
+    return settings
+
+
 def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Model:
     keras.utils.set_random_seed(settings.seed)
     steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
-    if settings.temperature is None and settings.routing in _TEMPERATURES:
-        start, final = _TEMPERATURES[settings.routing]
-        start = settings.temperature_start or start
-        # More rounds sharpen the couplings further, and their gradient grows noisy.
-        final *= max(1, (settings.iterations or 0) / _STUDIED_ITERATIONS)
-        settings = dataclasses.replace(
-            settings, temperature=final, temperature_start=start
-        )
+    settings = _with_studied_defaults(settings)
     try:
         options = settings.routing_options(settings.routing, steps)
         routing = ROUTINGS[settings.routing](GROUPS, settings.capsule_dim, **options)
         return grouping_network(
-            routing, preset=settings.preset, primary_dim=settings.primary_dim
+            routing, network=settings.network, primary_dim=settings.primary_dim
         )
     except ValueError as error:
         raise InputError(f"Cannot build the grouping network: {error}") from error
@@ -83,7 +90,7 @@ def fit_grouping(
     import tensorflow as tf
 
     steps = steps_per_epoch(splits["train"][0], settings.batch_size)
-    rate = settings.learning_rate or (5e-3 if settings.preset == "small" else 1e-3)
+    rate = settings.learning_rate or (5e-3 if settings.network == "small" else 1e-3)
     trainer = keras.Model(model.input, model.output["reconstruction"])
     trainer.compile(
         one_cycle_adam(rate, steps * settings.epochs),

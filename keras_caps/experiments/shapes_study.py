@@ -105,13 +105,9 @@ class ShapesStudy:
             runs.append(("agglomerative", "cooled", final, {"cooling": _ANNEALED_FROM}))
         rows = []
         for routing, schedule, final, more in sorted(runs, key=lambda run: run[2]):
-            metrics = self._run(
-                f"{routing}-{schedule}-{final:g}",
-                test=False,
-                routing=routing,
-                temperature=final,
-                **more,
-            )
+            alpha = {"kl_weight" if routing == "dynamic" else "temperature": final}
+            name = f"{routing}-{schedule}-{final:g}"
+            metrics = self._run(name, test=False, routing=routing, **alpha, **more)
             rows.append(
                 {
                     "routing": routing,

@@ -20,7 +20,7 @@ from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor
 
 SIDE = 28
-PRESETS = ("small", "paper")
+NETWORKS = ("small", "capsnet")
 
 
 @saveable
@@ -31,7 +31,7 @@ def reconstruction_distance(images: Tensor, reconstructions: Tensor) -> Tensor:
 
 
 def grouping_network(
-    routing: Routing, *, preset: str = "small", primary_dim: int | None = None
+    routing: Routing, *, network: str = "small", primary_dim: int | None = None
 ) -> keras.Model:
     """Explains a 28x28 image as a mixture of one drawing for each output capsule.
 
@@ -40,7 +40,7 @@ def grouping_network(
 
     Args:
         routing: The routing layer. The paper's has 4 capsules of 16 dimensions.
-        preset: `"small"` trains on a CPU. `"paper"` is the full-size CapsNet.
+        network: `"small"` trains on a CPU. `"capsnet"` is the paper's, at full size.
         primary_dim: The size of the primary capsules: by default 16, or the paper's 8.
 
     Returns:
@@ -53,9 +53,9 @@ def grouping_network(
     >>> tuple(model(np.zeros((2, 28, 28, 1)))["groups"].shape)
     (2, 28, 28, 4)
     """
-    checks.one_of("preset", preset, PRESETS)
+    checks.one_of("network", network, NETWORKS)
     images = keras.Input((SIDE, SIDE, 1), name="image")
-    draw = _small if preset == "small" else _paper
+    draw = _small if network == "small" else _capsnet
     logits, activation = draw(images, routing, primary_dim)
     groups, drawings = Occlusion(dtype="float32")(logits, activation)
 
@@ -96,7 +96,7 @@ def _small(images: Any, routing: Routing, primary_dim: int | None) -> Any:
     return logits, activation
 
 
-def _paper(images: Any, routing: Routing, primary_dim: int | None) -> Any:
+def _capsnet(images: Any, routing: Routing, primary_dim: int | None) -> Any:
     x = layers.Conv2D(256, 9, activation="relu")(images)
     primary = PrimaryConvCapsule2D(
         32, primary_dim or 8, 9, strides=2, activation="squash"

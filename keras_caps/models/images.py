@@ -37,7 +37,7 @@ def image_network(
     routing: str | None = None,
     capsule_types: int | None = None,
     capsule_dim: int = 16,
-    dropout: float = 0.0,
+    capsule_dropout: float = 0.0,
     **routing_options: Any,
 ) -> keras.Model:
     """Builds a model from pixels of 0 to 255 to a score from 0 to 1 for each class.
@@ -52,7 +52,8 @@ def image_network(
             matrix network, and `"dynamic"` for the others.
         capsule_types: The number of primary capsules at each position.
         capsule_dim: The size of a class capsule.
-        dropout: The share of primary capsules, or of plain features, that is dropped.
+        capsule_dropout: The share of primary capsules dropped in training. The plain
+            network drops that share of the features in their place.
         **routing_options: For the routing layers.
 
     Example:
@@ -78,12 +79,14 @@ def image_network(
     x = layers.Rescaling(1 / 255)(images)
     types = capsule_types or {"capsnet": 32, "matrix": 8}.get(network, 4)
     if network == "plain":
-        scores = _plain_head(_small_stem(x), types, capsule_dim, dropout, classes)
+        scores = _plain_head(
+            _small_stem(x), types, capsule_dim, capsule_dropout, classes
+        )
         return keras.Model(images, scores, name=network)
 
     if network == "matrix":
         x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
-        x = CapsuleDropout(dropout)(PrimaryConvCapsule2D(types, capsule_dim)(x))
+        x = CapsuleDropout(capsule_dropout)(PrimaryConvCapsule2D(types, capsule_dim)(x))
         capsules = _matrix_layers(x, route, classes)
     else:
         if network == "capsnet":
@@ -93,7 +96,7 @@ def image_network(
         # EM and agglomerative routing need the votes' scale to be free.
         activation = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
         x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=activation)(x)
-        x = CapsuleDropout(dropout)(FlattenCapsules()(x))
+        x = CapsuleDropout(capsule_dropout)(FlattenCapsules()(x))
         capsules = route(classes, CAPSULES)(x)
     scores = CapsuleActivation(dtype="float32")(capsules)
     return keras.Model(images, scores, name=network)

@@ -183,7 +183,7 @@ class ImageHyperModel(TaskHyperModel):
     """Searches an image classifier, by its validation accuracy.
 
     Beside those of `searchable_routing`, the hyperparameters are `capsule_types`,
-    `capsule_dim`, `dropout` and `learning_rate`.
+    `capsule_dim`, `capsule_dropout` and `learning_rate`.
 
     Args:
         splits: As for `train_image_classifier`. The test images are not read.
@@ -198,7 +198,7 @@ class ImageHyperModel(TaskHyperModel):
         return routing_settings(hp, list(ROUTINGS)) | {
             "capsule_types": hp.Choice("capsule_types", [2, 4, 8], default=4),
             "capsule_dim": hp.Choice("capsule_dim", [4, 9, 16], default=16),
-            "dropout": hp.Choice("dropout", [0.0, 0.1, 0.3]),
+            "capsule_dropout": hp.Choice("capsule_dropout", [0.0, 0.1, 0.3]),
             "learning_rate": _learning_rate(hp, 5e-3),
         }
 

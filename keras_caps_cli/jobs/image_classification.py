@@ -3,20 +3,28 @@
 import argparse
 from typing import Any
 
-from keras_caps_cli.flags import ROUTINGS, add_run_flags, positive_int
+from keras_caps_cli.flags import ROUTINGS, add_run_flags
 from keras_caps_cli.image_data import add_image_flags, load_images
-from keras_caps_cli.routing_flags import (
-    ROUTING_FLAGS,
-    TRAINING_FLAGS,
-    add_setting_flags,
-    given,
-)
+from keras_caps_cli.setting_flags import add_setting_flags, given
 
-SETTINGS = {
-    **ROUTING_FLAGS,
-    **TRAINING_FLAGS,
-    "capsule_types": (positive_int, "primary capsules at each position"),
-    "dropout": (float, "the share of primary capsules dropped in training"),
+TRAINING = {
+    "epochs": 6,
+    "batch_size": 64,
+    "learning_rate": "0.005; capsnet: 0.001",
+    "shift": 0,
+}
+NETWORK = {
+    "capsule_types": "4; capsnet: 32; matrix: 8",
+    "capsule_dim": 16,
+    "capsule_dropout": 0.0,
+    "transform": "linear; matrix: matrix",
+    "iterations": 3,
+    "kl_weight": 1.0,
+    "temperature": 3.0,
+    "temperature_start": None,
+    "cooling": 1.0,
+    "eta_start": "the layer's own",
+    "eta_end": None,
 }
 
 
@@ -33,14 +41,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_image_flags(parser)
     add_run_flags(parser, out="runs/images")
-    add_setting_flags(parser, SETTINGS)
+    add_setting_flags(parser, "training", TRAINING).add_argument(
+        "--mirror",
+        action="store_true",
+        help="swap left and right in half of the training images",
+    )
+    add_setting_flags(parser, "the network", NETWORK)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `train_image_classifier` that the flags stand for."""
-    return given(
-        flags, [*SETTINGS, "network", "routing", "transform", "seed", "overwrite"]
-    )
+    own = ("network", "routing", "mirror", "seed", "overwrite")
+    return given(flags, [*TRAINING, *NETWORK, *own])
 
 
 def run(flags: argparse.Namespace) -> None:

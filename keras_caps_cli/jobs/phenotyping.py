@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort
 from keras_caps_cli.flags import ROUTINGS, add_run_flags
-from keras_caps_cli.network_flags import add_network_flags, network_settings
+from keras_caps_cli.phenotyping_flags import add_phenotyping_flags, phenotyping_settings
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +32,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_cohort_flags(parser)
     add_run_flags(parser, out="runs/phenotyping")
-    add_network_flags(parser)
+    add_phenotyping_flags(parser)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `train_phenotyping` that the flags stand for."""
     own = ("model", "loss", "skip", "overwrite")
-    return network_settings(flags) | {name: getattr(flags, name) for name in own}
+    return phenotyping_settings(flags) | {name: getattr(flags, name) for name in own}
 
 
 def run(flags: argparse.Namespace) -> None:

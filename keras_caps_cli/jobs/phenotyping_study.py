@@ -12,7 +12,7 @@ from typing import Any
 
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
-from keras_caps_cli.network_flags import add_network_flags, network_settings
+from keras_caps_cli.phenotyping_flags import add_phenotyping_flags, phenotyping_settings
 
 _MODELS = ("spectral", "em", "gru", "conv", "logistic", "no-skip", "spread")
 _COUNTS = {
@@ -53,13 +53,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         )
     add_cohort_flags(parser)
     add_run_flags(parser, out="runs/phenotyping-study")
-    add_network_flags(parser)
+    add_phenotyping_flags(parser)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `study_phenotyping` that the flags stand for."""
     own = ("models", "sweep_rates", *_COUNTS, "overwrite")
-    return network_settings(flags) | {name: getattr(flags, name) for name in own}
+    return phenotyping_settings(flags) | {name: getattr(flags, name) for name in own}
 
 
 def print_verdicts(report: Path, *, simulated: bool) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
 from keras_caps_cli.image_data import load_shapes
-from keras_caps_cli.jobs.shapes import add_shapes_flags
-from keras_caps_cli.routing_flags import TRAINING_FLAGS, add_setting_flags, given
+from keras_caps_cli.jobs.shapes import SHARED, add_shapes_flags
+from keras_caps_cli.setting_flags import add_setting_flags, given
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +35,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_list("--kl-weights", kl_weights, "those of dynamic routing", **number)
     add_shapes_flags(parser)
     add_run_flags(parser, out="runs/shapes-study")
-    add_setting_flags(parser, TRAINING_FLAGS)
+    add_setting_flags(parser, "the network and its training", SHARED)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The settings that all of the study's runs share."""
-    return given(flags, [*TRAINING_FLAGS, "preset", "transform", "seed"])
+    return given(flags, [*SHARED, "network", "seed"])
 
 
 def show(table: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort
 from keras_caps_cli.flags import add_run_flags, positive_int
 from keras_caps_cli.image_data import add_image_flags, load_images, load_shapes
-from keras_caps_cli.network_flags import PHYSIONET_DEFAULTS
+from keras_caps_cli.phenotyping_flags import PHYSIONET_DEFAULTS
 
 EPOCHS = {"phenotyping": 10, "shapes": 2, "images": 2}
 

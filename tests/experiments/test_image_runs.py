@@ -3,6 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from keras_caps import experiments
 from keras_caps.experiments import InputError, shapes, training
@@ -38,14 +39,44 @@ def test_batches_go_through_every_example_before_any_repeats():
     assert list(seen[:10]) != list(seen[10:20])
 
 
+@pytest.mark.parametrize("shift, mirror", [(1, False), (0, True), (1, True)])
+def test_images_take_every_allowed_move_and_no_other(shift, mirror):
+    image = np.arange(1, 41, dtype="uint8").reshape(4, 5, 2)
+    batches = shuffled_batches(
+        lambda *pair: pair,
+        (np.stack([image] * 400), np.arange(400)),
+        batch_size=400,
+        steps=1,
+        seed=0,
+        shift=shift,
+        mirror=mirror,
+    )
+    (first, labels), (again, _), (second, _) = (
+        next(batches(epoch).as_numpy_iterator()) for epoch in (0, 0, 1)
+    )
+    offsets = range(-shift, shift + 1)
+    assert {moved.tobytes() for moved in first} == {
+        ndimage.shift(side, (down, right, 0), order=0).tobytes()
+        for side in [image, image[:, ::-1]][: 1 + mirror]
+        for down in offsets
+        for right in offsets
+    }
+    assert sorted(labels) == list(range(400))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, second)
+
+
 def test_routing_settings_become_schedules_and_foreign_ones_are_refused():
     settings = RoutingSettings(temperature=0.1, temperature_start=0.9)
     falling = settings.routing_options("agglomerative", 10)["temperature"]
     assert [float(falling(step)) for step in (0, 5, 10)] == pytest.approx(
         [0.9, 0.3, 0.1]
     )
-    with pytest.raises(InputError, match="no setting temperature"):
-        settings.routing_options("em", 10)
+    for other in ("em", "dynamic"):
+        with pytest.raises(InputError, match="no setting temperature"):
+            settings.routing_options(other, 10)
+    with pytest.raises(InputError, match="Received: routing='EM'"):
+        settings.routing_options("EM", 10)
 
 
 @pytest.mark.parametrize("iterations, final", [(3, 0.03), (15, 0.09)])
@@ -54,6 +85,33 @@ def test_grouping_anneals_to_a_temperature_that_suits_its_iterations(iterations,
     model = shapes.build_grouping(shape_splits(32), settings)
     (falling,) = (x.temperature for x in model.layers if hasattr(x, "temperature"))
     assert [float(falling(0)), float(falling(4))] == pytest.approx([0.3, final])
+
+
+@pytest.mark.parametrize(
+    "settings, weight", [({}, 0.5), ({"iterations": 10}, 1), ({"kl_weight": 3}, 3)]
+)
+def test_groupings_kl_weight(settings, weight):
+    chosen = shapes.GroupingSettings(routing="dynamic", **settings)
+    layers = shapes.build_grouping(shape_splits(32), chosen).layers
+    assert [x.kl_weight for x in layers if hasattr(x, "kl_weight")] == [weight]
+
+
+def test_the_temperature_study_gives_each_run_its_schedule(tmp_path, monkeypatch):
+    options = {}
+
+    def note(splits, out, settings, **_):
+        options[out.name] = settings.routing_options(settings.routing, 10)
+        return {"validation_ami": 0.5}
+
+    monkeypatch.setattr("keras_caps.experiments.shapes_study.run_grouping", note)
+    ShapesStudy({}, tmp_path, {"iterations": None}).temperatures([0.3], [0.1], [2])
+    falling = options.pop("agglomerative-annealed-0.1-seed0")["temperature"]
+    assert [float(falling(0)), float(falling(10))] == pytest.approx([1, 0.1])
+    assert options == {
+        "agglomerative-fixed-0.3-seed0": {"temperature": 0.3},
+        "agglomerative-cooled-0.1-seed0": {"temperature": 0.1, "cooling": 10},
+        "dynamic-fixed-2-seed0": {"kl_weight": 2},
+    }
 
 
 def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
@@ -111,6 +169,12 @@ def test_each_classifier_trains_and_reloads(network, side, tmp_path):
     scores = keras.saving.load_model(tmp_path / "model.keras")(images)
     assert np.mean(np.argmax(scores, axis=1) == labels) == metrics["test_accuracy"]
     assert (tmp_path / "decoder.keras").exists() == (network == "capsnet")
+
+
+@pytest.mark.parametrize("shift", [-1, 1.5, 12])
+def test_a_senseless_shift_is_explained(shift, tmp_path):
+    with pytest.raises(InputError, match="Received: shift="):
+        experiments.train_image_classifier(bar_splits(), tmp_path, shift=shift)
 
 
 def test_images_too_small_for_the_network_are_explained(tmp_path):

@@ -34,9 +34,9 @@ def test_a_stamp_draws_its_picture_at_the_chosen_place():
     assert_all_close(stamp(choices[None, None]), expected.reshape(1, 1, 36))
 
 
-@pytest.mark.parametrize("preset", ["small", "paper"])
-def test_the_grouping_network_is_the_papers_mixture(preset, tmp_path):
-    model = grouping_network(kc.AgglomerativeRouting(4, 16), preset=preset)
+@pytest.mark.parametrize("network", ["small", "capsnet"])
+def test_the_grouping_network_is_the_papers_mixture(network, tmp_path):
+    model = grouping_network(kc.AgglomerativeRouting(4, 16), network=network)
     model.save(tmp_path / "model.keras")
     images = np.float32(RANDOM.random((2, 28, 28, 1)) > 0.8)
     outputs = keras.saving.load_model(tmp_path / "model.keras")(images)
