@@ -77,8 +77,9 @@ def fit(
         epoch = len(history) + 1
         watcher = _EpochWatcher(state, f"Epoch {epoch}/{epochs}", verbose)
         row = {"epoch": epoch, "learning_rate": float(_value(optimizer.learning_rate))}
+        data = _without_autotuning(batches(epoch - 1))
         with contextlib.closing(watcher):
-            model.fit(batches(epoch - 1), shuffle=False, verbose=0, callbacks=[watcher])
+            model.fit(data, shuffle=False, verbose=0, callbacks=[watcher])
         row["batches"] = int(_value(optimizer.iterations))
         scores = {name: float(score) for name, score in validate(model).items()}
         row |= watcher.logs | scores
@@ -113,6 +114,18 @@ def fit(
         print("Training diverged; keeping the best earlier epoch.", file=sys.stderr)
     _assign(model.variables, best)
     return history
+
+
+def _without_autotuning(data: Any) -> Any:
+    # Closing an iterator waits for the autotuner, whose sleep doubles up to a minute.
+    # That would leave the machine idle after each epoch for up to as long again.
+    if not hasattr(data, "with_options"):
+        return data
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return data.with_options(options)
 
 
 class _NoStrategy:

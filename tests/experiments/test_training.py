@@ -93,3 +93,16 @@ def test_damaged_checkpoint_is_named(tmp_path):
         folder.claim("checkpoint.npz").write_text(json.dumps("junk"))
         with pytest.raises(InputError, match="checkpoint.npz is damaged"):
             fit_to_scores(small_model(), [1], folder=folder)
+
+
+def test_an_epochs_batches_start_no_autotuner_to_wait_for(monkeypatch):
+    model, autotuned = small_model(), []
+    keras_fit = model.fit
+
+    def note(data, **options):
+        autotuned.append(data.options().autotune.enabled)
+        return keras_fit(data, **options)
+
+    monkeypatch.setattr(model, "fit", note)
+    fit_to_scores(model, [2, 1])
+    assert autotuned == [False, False]
