@@ -117,8 +117,9 @@ def phenotyping_network(
             capsules = CapsuleDropout(capsule_dropout)(capsules)
         return ROUTINGS[model](count, capsule_dim, name=name, **options)(capsules)
 
+    # An input that is not read joins as an empty slice: Keras 3.13 refuses a loose one.
     if model == "logistic":
-        logits = layers.Dense(labels)(summary)
+        logits = layers.Dense(labels)(layers.Concatenate()([summary, window[:, 0, :0]]))
     else:
         x = layers.SpatialDropout1D(input_dropout / 2)(window)
         x = layers.Dense(filters, activation="relu")(x)
@@ -128,8 +129,8 @@ def phenotyping_network(
             [layers.GlobalAveragePooling1D()(x), layers.Flatten()(_last_step(x))]
         )
         x = layers.Dropout(dropout)(x)
-        if summaries:
-            x = layers.Concatenate()([x, layers.Dropout(input_dropout)(summary)])
+        read = layers.Dropout(input_dropout)(summary) if summaries else summary[:, :0]
+        x = layers.Concatenate()([x, read])
         x = layers.Dense(features, activation="relu", name="features")(x)
         x = layers.Dropout(dropout)(x)
 

@@ -114,3 +114,21 @@ def test_bad_arguments_are_named(encoding):
         phenotyping_network(encoding, ["a"], model="lstm")
     with pytest.raises(ValueError, match="from 0 to 2"):
         SeriesEncoding(3, measured=[(0, 3)])
+
+
+@pytest.mark.parametrize(
+    "options, unread", [({"summaries": False}, 1), ({"model": "logistic"}, 0)]
+)
+def test_an_input_that_is_left_out_has_no_effect(options, unread, tmp_path):
+    model = phenotyping_network(SeriesEncoding(3), ["a", "b"], **options)
+    model.save(tmp_path / "model.keras")
+    core = keras.saving.load_model(tmp_path / "model.keras").get_layer("core")
+    random = np.random.default_rng(0)
+    inputs = [random.normal(size=(2, *x.shape[1:])) for x in core.inputs]
+    core.compile("sgd", "binary_crossentropy")
+    assert np.isfinite(core.train_on_batch(inputs, np.ones((2, 2))))
+    expected = core.predict_on_batch(inputs)
+    inputs[unread] += 1
+    np.testing.assert_array_equal(core.predict_on_batch(inputs), expected)
+    inputs[1 - unread] += 1
+    assert not np.allclose(core.predict_on_batch(inputs), expected)
