@@ -56,7 +56,12 @@ def make_tuner(kind, hypermodel, folder, **options):
             keras_tuner.BayesianOptimization,
             {"max_trials": 3, "num_initial_points": 2},
         ),
-        ("images", keras_tuner.Hyperband, {"max_epochs": 2, "factor": 2}),
+        pytest.param(
+            "images",
+            keras_tuner.Hyperband,
+            {"max_epochs": 2, "factor": 2},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_stock_tuner_searches_a_narrowed_space(task, kind, options, tmp_path):

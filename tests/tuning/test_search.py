@@ -54,6 +54,7 @@ def test_a_killed_search_resumes_and_a_killed_trial_is_failed(tmp_path, monkeypa
     assert weights.stat().st_mtime_ns == first_written
 
 
+@pytest.mark.slow
 def test_a_chief_and_two_workers_and_then_the_winners_settings(tmp_path, monkeypatch):
     seen = set()
 
