@@ -108,9 +108,7 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
             return
         try:
             self.info.read_from_directory(prepared_dir)
-        except (
-            Exception
-        ) as error:  # JSON, protobuf and TFDS each have their own errors.
+        except Exception as error:  # JSON, protobuf and TFDS each have their own.
             cause = f"{type(error).__name__}: {str(error)[:200]}"
             raise DataError(
                 f"The prepared dataset in {prepared_dir} is damaged ({cause}). "
