@@ -96,18 +96,22 @@ class ShapesStudy:
     ) -> pd.DataFrame:
         """Validation scores by final temperature, or by dynamic routing's KL weight."""
         runs: list[tuple[str, str, float, dict[str, float]]] = [
-            ("dynamic", "fixed", weight, {}) for weight in kl_weights
+            ("dynamic", "fixed", weight, {"kl_weight": weight}) for weight in kl_weights
         ]
-        runs += [("agglomerative", "fixed", final, {}) for final in fixed]
+        for final in fixed:
+            runs.append(("agglomerative", "fixed", final, {"temperature": final}))
         for final in annealed:
-            start = {"temperature_start": _ANNEALED_FROM * final}
-            runs.append(("agglomerative", "annealed", final, start))
-            runs.append(("agglomerative", "cooled", final, {"cooling": _ANNEALED_FROM}))
+            falling = {
+                "temperature": final,
+                "temperature_start": _ANNEALED_FROM * final,
+            }
+            cooled = {"temperature": final, "cooling": _ANNEALED_FROM}
+            runs.append(("agglomerative", "annealed", final, falling))
+            runs.append(("agglomerative", "cooled", final, cooled))
         rows = []
-        for routing, schedule, final, more in sorted(runs, key=lambda run: run[2]):
-            alpha = {"kl_weight" if routing == "dynamic" else "temperature": final}
+        for routing, schedule, final, settings in sorted(runs, key=lambda run: run[2]):
             name = f"{routing}-{schedule}-{final:g}"
-            metrics = self._run(name, test=False, routing=routing, **alpha, **more)
+            metrics = self._run(name, test=False, routing=routing, **settings)
             rows.append(
                 {
                     "routing": routing,
