@@ -1,0 +1,265 @@
+"""What each framework can do with a model beyond `fit`, whatever path it takes."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import keras_caps as kc
+from tests import layer_oracles as np_layers
+from tests import oracles
+from tests.backends import BACKEND, arrays, assert_all_close
+from tests.layers import cases, checks
+
+POSES = np.float32(np.random.default_rng(0).normal(size=(3, 6, 4)))
+DIRECTION = np.float32(np.random.default_rng(1).normal(size=POSES.shape))
+ROUTINGS = ["spectral", "em", "dynamic", "agglomerative"]
+every_routing = pytest.mark.parametrize("name", ROUTINGS)
+twice_differentiable = pytest.mark.parametrize("name", ROUTINGS[2:])
+
+
+def on(backend):
+    return pytest.mark.skipif(backend != BACKEND, reason=f"tests {backend}")
+
+
+def scorer(name):
+    """Poses to activations in training mode, and the same in float64 NumPy."""
+    case = cases.Case(getattr(cases, name), [(6, 4)], None)
+    _, layer = case.model(trainable=False)
+
+    def expected(poses):
+        def one(pose):
+            read = lambda weight: np.float64(weight.numpy())  # noqa: E731
+            return np_layers.dense(layer, read, pose, np.ones(6))
+
+        return oracles.per_example(one, poses)[1]
+
+    return lambda poses: layer(poses, training=True)[1], expected
+
+
+def slope(expected, step=1e-5):
+    """The derivative along `DIRECTION`."""
+    ahead, behind = (np.float64(POSES) + s * DIRECTION for s in (step, -step))
+    return (expected(ahead) - expected(behind)) / (2 * step)
+
+
+def curvature(expected, step=1e-4):
+    """The second derivative of the sum along `DIRECTION`."""
+    ahead, here, behind = (
+        expected(np.float64(POSES) + s * np.float64(DIRECTION)).sum()
+        for s in (step, 0, -step)
+    )
+    return (ahead - 2 * here + behind) / step**2
+
+
+def assert_jacobian(jacobian, expected):
+    along = np.tensordot(arrays(jacobian)[0], DIRECTION, 3)
+    np.testing.assert_allclose(along, slope(expected), atol=1e-3, rtol=1e-3)
+
+
+def assert_hessian(hessian, expected):
+    along = np.sum(np.tensordot(arrays(hessian)[0], DIRECTION, 3) * DIRECTION)
+    assert along == pytest.approx(curvature(expected), rel=1e-2)
+
+
+def assert_penalty(gradient, expected):
+    """`gradient` is that of the product of the first gradient with `DIRECTION`."""
+    along = np.sum(arrays(gradient)[0] * DIRECTION)
+    assert along == pytest.approx(curvature(expected), rel=1e-2)
+
+
+@on("tensorflow")
+def test_functions_traced_before_a_save_run_without_the_library(tmp_path):
+    import tensorflow as tf
+
+    inputs = keras.Input((6, 4))
+    scores = [getattr(cases, name)()(inputs)[1] for name in ROUTINGS]
+    model = keras.Model(inputs, keras.ops.concatenate(scores, axis=1))
+    model.compile("sgd", "mse")
+    model.fit(POSES, np.zeros((3, 12)), verbose=0)
+    model.trainable = False
+
+    def saliency(poses):
+        with tf.GradientTape() as tape:
+            tape.watch(poses)
+            scores = model(poses, training=True)
+        return tape.gradient(scores, poses)
+
+    module = tf.Module()
+    module.weights = [weight.value for weight in model.weights]
+    spec = [tf.TensorSpec((None, 6, 4))]
+    module.serve = tf.function(lambda poses: model(poses), input_signature=spec)
+    module.saliency = tf.function(saliency, input_signature=spec)
+    signature = module.serve.get_concrete_function()
+    np.savez(
+        tmp_path / "expected.npz",
+        poses=POSES,
+        serve=module.serve(POSES),
+        saliency=module.saliency(POSES),
+    )
+    tf.saved_model.save(module, str(tmp_path / "model"), signatures=signature)
+    script = """
+import sys
+sys.modules["keras_caps"] = None
+import numpy as np, tensorflow as tf
+saved, loaded = np.load("expected.npz"), tf.saved_model.load("model")
+for name in ("serve", "saliency"):
+    result = getattr(loaded, name)(saved["poses"])
+    np.testing.assert_allclose(result, saved[name], atol=1e-4, rtol=1e-3)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@on("tensorflow")
+@every_routing
+@pytest.mark.parametrize("traced_before", [False, True])
+def test_xla_compiles_a_function_around_a_layer(name, traced_before):
+    import tensorflow as tf
+
+    score, expected = scorer(name)
+    if traced_before:
+        score = tf.function(score, input_signature=[tf.TensorSpec(POSES.shape)])
+        score(POSES)
+
+    @tf.function(jit_compile=True)
+    def step(poses):
+        with tf.GradientTape() as tape:
+            tape.watch(poses)
+            scores = score(poses)
+        return scores, tape.gradient(scores, poses)
+
+    scores, gradient = step(tf.constant(POSES))
+    assert_all_close(scores, expected(POSES))
+    assert np.sum(gradient * DIRECTION) == pytest.approx(
+        slope(expected).sum(), abs=1e-3
+    )
+
+
+in_both_modes = pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+
+
+def run_in(graph, function):
+    import tensorflow as tf
+
+    return (tf.function(function) if graph else function)(tf.constant(POSES))
+
+
+@on("tensorflow")
+@twice_differentiable
+@in_both_modes
+def test_tensorflow_gradient_penalties_and_hessians(name, graph):
+    import tensorflow as tf
+
+    score, expected = scorer(name)
+
+    def second_order(poses):
+        with tf.GradientTape(persistent=True) as outer:
+            outer.watch(poses)
+            with tf.GradientTape() as inner:
+                inner.watch(poses)
+                scores = score(poses)
+            gradient = inner.gradient(scores, poses)
+            penalty = tf.reduce_sum(gradient * DIRECTION)
+        return outer.gradient(penalty, poses), outer.jacobian(gradient, poses)
+
+    of_penalty, hessian = run_in(graph, second_order)
+    assert_penalty(of_penalty, expected)
+    assert_hessian(hessian, expected)
+
+
+@on("tensorflow")
+@every_routing
+@in_both_modes
+def test_tensorflow_jacobians_vectorized_maps_and_forward_mode(name, graph):
+    import tensorflow as tf
+
+    score, expected = scorer(name)
+
+    def transformed(poses):
+        with tf.GradientTape() as tape:
+            tape.watch(poses)
+            scores = score(poses)
+        jacobian = tape.jacobian(scores, poses)
+        with tf.autodiff.ForwardAccumulator(poses, tf.constant(DIRECTION)) as forward:
+            scores = score(poses)
+        return jacobian, forward.jvp(scores), tf.vectorized_map(score, poses[:, None])
+
+    jacobian, tangent, mapped = run_in(graph, transformed)
+    assert_jacobian(jacobian, expected)
+    assert_all_close(tangent, slope(expected), 1e-3)
+    assert_all_close(mapped[:, 0], expected(POSES))
+
+
+@on("jax")
+@every_routing
+def test_jax_jacobians_vmap_and_export(name):
+    import jax
+
+    score, expected = scorer(name)
+    assert_jacobian(jax.jit(jax.jacrev(score))(POSES), expected)
+    assert_all_close(jax.jit(jax.vmap(score))(POSES[:, None])[:, 0], expected(POSES))
+    exported = jax.export.export(jax.jit(score))(POSES)
+    assert_all_close(exported.call(POSES), expected(POSES))
+
+
+@on("jax")
+@twice_differentiable
+def test_jax_forward_mode_gradient_penalties_and_hessians(name):
+    import jax
+
+    score, expected = scorer(name)
+    tangent = jax.jvp(jax.jit(score), (POSES,), (DIRECTION,))[1]
+    assert_all_close(tangent, slope(expected), 1e-3)
+    gradient = jax.grad(lambda poses: score(poses).sum())
+    penalty = jax.grad(lambda poses: (gradient(poses) * DIRECTION).sum())
+    assert_penalty(jax.jit(penalty)(POSES), expected)
+    assert_hessian(jax.jit(jax.jacfwd(gradient))(POSES), expected)
+
+
+@on("torch")
+@pytest.mark.parametrize(
+    "name, vectorize",
+    # PyTorch cannot vectorise the einsum in the spectral gradient.
+    [(name, False) for name in ROUTINGS] + [(name, True) for name in ROUTINGS[1:]],
+)
+def test_torch_jacobians(name, vectorize):
+    import torch
+
+    score, expected = scorer(name)
+    jacobian = torch.autograd.functional.jacobian
+    assert_jacobian(jacobian(score, torch.tensor(POSES), vectorize=vectorize), expected)
+
+
+@on("torch")
+@twice_differentiable
+def test_torch_forward_mode_vmap_and_hessians(name):
+    import torch
+    from torch.autograd import forward_ad
+
+    score, expected = scorer(name)
+    poses, direction = torch.tensor(POSES), torch.tensor(DIRECTION)
+    hessian = torch.autograd.functional.hessian(lambda x: score(x).sum(), poses)
+    assert_hessian(hessian, expected)
+    assert_all_close(torch.vmap(score)(poses[:, None])[:, 0], expected(POSES))
+    assert_jacobian(torch.func.jacfwd(score)(poses), expected)
+    with forward_ad.dual_level():
+        dual = forward_ad.unpack_dual(score(forward_ad.make_dual(poses, direction)))
+    assert_all_close(dual.tangent, slope(expected), 1e-3)
+
+
+class Doubled(kc.LinearTransform):
+    def call(self, inputs, mask=None):
+        votes, activation = super().call(inputs, mask)
+        return 2 * votes, activation
+
+
+@pytest.mark.parametrize("name", ROUTINGS[:3])
+def test_a_subclass_of_a_transform_is_called(name):
+    make, inputs = getattr(cases, name), cases.CASES["em"].inputs()
+    own, stock = make(transform=Doubled(3, 4)), make(transform="linear")
+    own(inputs), stock(inputs)
+    stock.transform_layer.kernel.assign(2 * own.transform_layer.kernel.numpy())
+    results = [checks.differentiate(layer, inputs) for layer in (own, stock)]
+    assert_all_close(*([*outputs, *gradients[:2]] for outputs, _, gradients in results))
