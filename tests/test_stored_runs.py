@@ -65,7 +65,9 @@ if __name__ == "__main__":
     if not (STORED / "interrupted").exists():
         # The logs are written just after an epoch's checkpoint.
         with (
-            mock.patch("keras_caps.experiments.training._log", side_effect=EOFError),
+            mock.patch(
+                "keras_caps.experiments.runs.training._log", side_effect=EOFError
+            ),
             contextlib.suppress(EOFError),
         ):
             train_phenotyping(toy_cohort(), STORED / "interrupted", **SMALL)

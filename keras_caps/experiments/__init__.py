@@ -1,14 +1,14 @@
 """Training runs, statistics, plots and reports."""
 
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.images import train_image_classifier
-from keras_caps.experiments.phenotyping import train_phenotyping
-from keras_caps.experiments.prediction import predict_labels, predict_poses
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.phenotyping import train_phenotyping
+from keras_caps.experiments.clinical.prediction import predict_labels, predict_poses
+from keras_caps.experiments.clinical.study.plan import study_phenotyping
+from keras_caps.experiments.images.classification import train_image_classifier
 from keras_caps.experiments.routing_plots import plot_couplings, plot_pose_variations
-from keras_caps.experiments.shapes import train_grouping
-from keras_caps.experiments.shapes_score import grouping_scores
-from keras_caps.experiments.study.plan import study_phenotyping
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.shapes.grouping import train_grouping
+from keras_caps.experiments.shapes.score import grouping_scores
 
 __all__ = [
     "plot_couplings",

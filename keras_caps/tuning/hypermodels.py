@@ -8,13 +8,15 @@ import keras
 import keras_tuner
 from keras_tuner import HyperParameters
 
-from keras_caps.experiments import images, scores, shapes
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.errors import Diverged
-from keras_caps.experiments.phenotyping_fit import fit_network
-from keras_caps.experiments.phenotyping_settings import complete
-from keras_caps.experiments.training import History
+from keras_caps.experiments.clinical import scores
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.images import classification as images
+from keras_caps.experiments.runs.errors import Diverged
+from keras_caps.experiments.runs.training import History
+from keras_caps.experiments.shapes import grouping as shapes
 from keras_caps.layers import ROUTINGS
 from keras_caps.tuning.routing_space import routing_settings
 

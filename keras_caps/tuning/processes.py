@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.tuning.worker import RESTART, Job
 
 LOOPBACK = "127.0.0.1"

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_tuner import HyperParameters
 
-from keras_caps.experiments.routing_settings import RoutingSettings
+from keras_caps.experiments.runs.routing_settings import RoutingSettings
 from keras_caps.layers import ROUTINGS, Routing
 from keras_caps.ops import checks
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.tuning.hypermodels import TaskHyperModel
 from keras_caps.tuning.leaderboard import format_trials, plot_trials, read_trials
 from keras_caps.tuning.processes import run_search

@@ -29,9 +29,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from keras_caps.experiments import InputError, predict_labels, prediction
-    from keras_caps.experiments.csv_files import write_csv
-    from keras_caps.experiments.run_folder import atomic
+    from keras_caps.experiments import InputError, predict_labels
+    from keras_caps.experiments.clinical import prediction
+    from keras_caps.experiments.runs.csv_files import write_csv
+    from keras_caps.experiments.runs.run_folder import atomic
     from keras_caps.models.phenotyping import NAMES
     from tfds_builders import read_stays
 

@@ -48,7 +48,7 @@ def show(table: Any) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    from keras_caps.experiments.shapes_study import ShapesStudy
+    from keras_caps.experiments.shapes.study import ShapesStudy
 
     study = ShapesStudy(
         load_shapes(flags.limit), flags.out, settings(flags), flags.overwrite

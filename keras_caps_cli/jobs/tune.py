@@ -51,7 +51,7 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
     """The task's hypermodel, and the name of its data."""
     from keras_caps import tuning
     from keras_caps.experiments import InputError
-    from keras_caps.experiments.images import fingerprint
+    from keras_caps.experiments.images.classification import fingerprint
 
     used = {
         "phenotyping": {"dataset", "data", "resources", "stays", "config"},

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from keras_caps.experiments.images import ImageSettings
-from keras_caps.experiments.shapes import GroupingSettings
+from keras_caps.experiments.images.classification import ImageSettings
+from keras_caps.experiments.shapes.grouping import GroupingSettings
 from keras_caps_cli import cohorts, flags, image_data, main
 from keras_caps_cli.jobs import image_classification, shapes
 from keras_caps_cli.version import VERSION

@@ -12,7 +12,7 @@ from keras_caps.experiments import (
     study_phenotyping,
     train_phenotyping,
 )
-from keras_caps.experiments.phenotyping_settings import complete
+from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps_cli.cohorts import load_cohort
 from keras_caps_cli.jobs import phenotyping, phenotyping_study
 from keras_caps_cli.main import job_parser, main

@@ -6,11 +6,13 @@ import pytest
 from scipy import ndimage
 
 from keras_caps import experiments
-from keras_caps.experiments import InputError, shapes, training
-from keras_caps.experiments.image_batches import shuffled_batches
-from keras_caps.experiments.routing_settings import RoutingSettings
-from keras_caps.experiments.shapes_score import connected_components, k_means
-from keras_caps.experiments.shapes_study import ShapesStudy
+from keras_caps.experiments import InputError
+from keras_caps.experiments.images.batches import shuffled_batches
+from keras_caps.experiments.runs import training
+from keras_caps.experiments.runs.routing_settings import RoutingSettings
+from keras_caps.experiments.shapes import grouping as shapes
+from keras_caps.experiments.shapes.score import connected_components, k_means
+from keras_caps.experiments.shapes.study import ShapesStudy
 from tests.images import bar_splits, shape_splits
 
 QUICK = {"epochs": 2, "batch_size": 16, "iterations": 2}
@@ -103,7 +105,7 @@ def test_the_temperature_study_gives_each_run_its_schedule(tmp_path, monkeypatch
         options[out.name] = settings.routing_options(settings.routing, 10)
         return {"validation_ami": 0.5}
 
-    monkeypatch.setattr("keras_caps.experiments.shapes_study.run_grouping", note)
+    monkeypatch.setattr("keras_caps.experiments.shapes.study.run_grouping", note)
     ShapesStudy({}, tmp_path, {"iterations": None}).temperatures([0.3], [0.1], [2])
     falling = options.pop("agglomerative-annealed-0.1-seed0")["temperature"]
     assert [float(falling(0)), float(falling(10))] == pytest.approx([1, 0.1])

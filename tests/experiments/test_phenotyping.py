@@ -12,9 +12,9 @@ from keras_caps.experiments import (
     train_phenotyping,
     training,
 )
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.phenotyping_fit import compile_core, cross_entropy
-from keras_caps.experiments.phenotyping_settings import complete
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.phenotyping_fit import compile_core, cross_entropy
+from keras_caps.experiments.clinical.phenotyping_settings import complete
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort, toy_tables
 
 SETTINGS = SMALL | {"epochs": 4}

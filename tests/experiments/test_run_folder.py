@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from keras_caps.experiments import InputError
-from keras_caps.experiments.run_folder import RunFolder
+from keras_caps.experiments.runs.run_folder import RunFolder
 
 
 def run(path, settings, *, killed=False, **options):

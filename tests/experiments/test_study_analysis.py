@@ -8,9 +8,9 @@ import pytest
 from sklearn import metrics
 
 from keras_caps.experiments import InputError, study_phenotyping
-from keras_caps.experiments.errors import Diverged
-from keras_caps.experiments.study import plan, runs
-from keras_caps.experiments.study.runs import Run
+from keras_caps.experiments.clinical.study import plan, runs
+from keras_caps.experiments.clinical.study.runs import Run
+from keras_caps.experiments.runs.errors import Diverged
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort
 
 # How far each model's logits lean towards the truth, by its last epoch.

@@ -8,8 +8,8 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from keras_caps.experiments import InputError
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.training import fit
+from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.training import fit
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)

@@ -5,7 +5,8 @@ import pytest
 
 import keras_caps as kc
 from keras_caps import tuning
-from keras_caps.experiments import Cohort, images
+from keras_caps.experiments import Cohort
+from keras_caps.experiments.images import classification as images
 from tests.images import bar_splits, shape_splits
 
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.csv_files import write_csv
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.phenotyping import run_settings
-from keras_caps.experiments.phenotyping_settings import complete
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.study import figures, report
-from keras_caps.experiments.study.analysis import TABLES, Analysis
-from keras_caps.experiments.study.runs import Run, run_once
-from keras_caps.experiments.study.verdicts import verdicts
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.phenotyping import run_settings
+from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.study import figures, report
+from keras_caps.experiments.clinical.study.analysis import TABLES, Analysis
+from keras_caps.experiments.clinical.study.runs import Run, run_once
+from keras_caps.experiments.clinical.study.verdicts import verdicts
+from keras_caps.experiments.runs.csv_files import write_csv
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.run_folder import RunFolder
 
 REPORT = "report.html"
 _DESIGN = "study.json"

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments import bootstrap, scores
-from keras_caps.experiments.pose_analysis import LEVEL
-from keras_caps.experiments.study.analysis import Analysis
+from keras_caps.experiments.clinical import bootstrap, scores
+from keras_caps.experiments.clinical.pose_analysis import LEVEL
+from keras_caps.experiments.clinical.study.analysis import Analysis
 
 HELD, FAILED, UNCLEAR = "held", "did not hold", "cannot be told apart"
 UNTESTED = "not tested"

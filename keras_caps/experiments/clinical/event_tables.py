@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 
 COLUMNS = ("id", "time", "variable", "value")
 # Over two years of hours. Beyond it, the times are not in the unit expected.

@@ -14,7 +14,7 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 
 FORMAT = 1
 RECORD = "run.json"

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_caps.experiments import phenotyping, scores
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.errors import Diverged
-from keras_caps.experiments.phenotyping_fit import fit_network
-from keras_caps.experiments.prediction import pose_core
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.training import History
+from keras_caps.experiments.clinical import phenotyping, scores
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.prediction import pose_core
+from keras_caps.experiments.runs.errors import Diverged
+from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.training import History
 
 _OUTCOME = "outcome.json"
 POSE_STAGES = ("untrained", "trained")

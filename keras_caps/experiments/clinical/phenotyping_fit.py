@@ -13,12 +13,12 @@ from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from keras_caps.experiments import bootstrap
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.training import History, fit
+from keras_caps.experiments.clinical import bootstrap
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import SpreadLoss
 from keras_caps.models.phenotyping import CORE

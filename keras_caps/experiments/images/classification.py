@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.image_batches import (
+from keras_caps.experiments.images.batches import (
     one_cycle_adam,
     shuffled_batches,
     steps_per_epoch,
 )
-from keras_caps.experiments.routing_settings import RoutingSettings
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.training import History, fit
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.routing_settings import RoutingSettings
+from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import MarginLoss, SpreadLoss
 from keras_caps.models.images import (

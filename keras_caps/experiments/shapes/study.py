@@ -11,11 +11,11 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.images import ImageSplits
-from keras_caps.experiments.run_folder import atomic
-from keras_caps.experiments.shapes import GroupingSettings, run_grouping
-from keras_caps.experiments.shapes_plots import plot_temperatures
-from keras_caps.experiments.shapes_score import (
+from keras_caps.experiments.images.classification import ImageSplits
+from keras_caps.experiments.runs.run_folder import atomic
+from keras_caps.experiments.shapes.grouping import GroupingSettings, run_grouping
+from keras_caps.experiments.shapes.plots import plot_temperatures
+from keras_caps.experiments.shapes.score import (
     connected_components,
     grouping_scores,
     k_means,

@@ -10,14 +10,14 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments import event_tables
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.phenotyping import MODEL
-from keras_caps.experiments.windows import (
+from keras_caps.experiments.clinical import event_tables
+from keras_caps.experiments.clinical.phenotyping import MODEL
+from keras_caps.experiments.clinical.windows import (
     checked_series,
     last_windows,
     predict_in_batches,
 )
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import CAPSULES, CORE, NAMES, WINDOW
 from keras_caps.models.series_encoding import SeriesEncoding
 

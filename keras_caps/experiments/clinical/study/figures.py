@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from keras_caps.experiments.cohort import Cohort
+from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.models.summaries import SUMMARIES
 
 # Okabe and Ito's colours, with a marker each for those who print in grey.

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments import scores
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.phenotyping import SIMULATED
-from keras_caps.experiments.run_folder import versions
-from keras_caps.experiments.study.analysis import SMALLEST_GROUP, headline_targets
+from keras_caps.experiments.clinical import scores
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.phenotyping import SIMULATED
+from keras_caps.experiments.clinical.study.analysis import (
+    SMALLEST_GROUP,
+    headline_targets,
+)
+from keras_caps.experiments.runs.run_folder import versions
 from keras_caps.models.summaries import SUMMARIES
 
 Tables = Mapping[str, pd.DataFrame]

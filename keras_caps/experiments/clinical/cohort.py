@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments import event_tables
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.windows import checked_series
+from keras_caps.experiments.clinical import event_tables
+from keras_caps.experiments.clinical.windows import checked_series
+from keras_caps.experiments.runs.errors import InputError
 
 SPLITS = ("train", "validation", "test")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_caps.experiments import bootstrap
+from keras_caps.experiments.clinical import bootstrap
 
 METRICS = ("auroc", "auprc", "brier")
 MICRO, MACRO = AVERAGES = ("Micro average", "Macro average")

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.layers import ROUTINGS
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.phenotyping_settings import NETWORK
-from keras_caps.experiments.windows import last_windows, predict_in_batches
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
+from keras_caps.experiments.clinical.windows import last_windows, predict_in_batches
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import CORE, phenotyping_network
 from keras_caps.models.series_encoding import SeriesEncoding
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments import bootstrap, pose_analysis, scores
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.phenotyping_fit import cross_entropy, label_weights
-from keras_caps.experiments.study.runs import Run
-from keras_caps.experiments.windows import last_windows
+from keras_caps.experiments.clinical import bootstrap, pose_analysis, scores
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
+from keras_caps.experiments.clinical.study.runs import Run
+from keras_caps.experiments.clinical.windows import last_windows
 from keras_caps.models.summaries import SUMMARIES
 
 # The methods of `Analysis` that give a table, and the names of their files.

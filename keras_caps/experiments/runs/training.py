@@ -13,8 +13,8 @@ import keras
 import numpy as np
 from tqdm import tqdm
 
-from keras_caps.experiments.errors import Diverged, InputError
-from keras_caps.experiments.run_folder import CHECKPOINT, LOGS, RunFolder
+from keras_caps.experiments.runs.errors import Diverged, InputError
+from keras_caps.experiments.runs.run_folder import CHECKPOINT, LOGS, RunFolder
 
 History = list[dict[str, float]]
 

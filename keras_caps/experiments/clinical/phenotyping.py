@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
-from keras_caps.experiments import scores
-from keras_caps.experiments.cohort import Cohort
-from keras_caps.experiments.encoded_cohort import EncodedCohort
-from keras_caps.experiments.phenotyping_fit import fit_network
-from keras_caps.experiments.phenotyping_settings import complete
-from keras_caps.experiments.run_folder import FORMAT, RunFolder, plain
-from keras_caps.experiments.training import History
+from keras_caps.experiments.clinical import scores
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
+from keras_caps.experiments.runs.training import History
 
 MODEL, METRICS = "model.keras", "metrics.json"
 SIMULATED = "These stays are simulated: the scores say nothing about real patients."

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 
 
 def checked_series(

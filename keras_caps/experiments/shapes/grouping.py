@@ -8,18 +8,22 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.errors import InputError
-from keras_caps.experiments.image_batches import (
+from keras_caps.experiments.images.batches import (
     one_cycle_adam,
     shuffled_batches,
     steps_per_epoch,
 )
-from keras_caps.experiments.images import ImageSplits, fingerprint, training_time
-from keras_caps.experiments.routing_settings import RoutingSettings
-from keras_caps.experiments.run_folder import RunFolder
-from keras_caps.experiments.shapes_plots import plot_groups
-from keras_caps.experiments.shapes_score import grouping_scores
-from keras_caps.experiments.training import History, fit
+from keras_caps.experiments.images.classification import (
+    ImageSplits,
+    fingerprint,
+    training_time,
+)
+from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.routing_settings import RoutingSettings
+from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.training import History, fit
+from keras_caps.experiments.shapes.plots import plot_groups
+from keras_caps.experiments.shapes.score import grouping_scores
 from keras_caps.layers import ROUTINGS
 from keras_caps.models.grouping import grouping_network, reconstruction_distance
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from keras_caps.experiments.errors import InputError
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import MODELS, phenotyping_network
 
 NETWORK = dict(phenotyping_network.__kwdefaults__ or {})

@@ -1,0 +1,1 @@
+"""Diagnosis from ICU time series: cohorts, training, scoring and the study."""

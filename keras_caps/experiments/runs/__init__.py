@@ -1,0 +1,1 @@
+"""What the runs of every task share: their folder, training loop and errors."""

@@ -1,0 +1,1 @@
+"""Grouping shapes without labels."""
