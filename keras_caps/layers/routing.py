@@ -186,6 +186,11 @@ class Routing(CapsuleLayer):
             return getattr(self, "own_transform", None)
         return self.transform
 
+    @property
+    def path_taken(self) -> str | None:
+        """`"kernel"`, `"portable"` or `"reference"` in the last call, or None."""
+        return getattr(self, "_path_taken", None)
+
     def _check_input(self, input_shape: Any) -> tuple[capsules.Shape, bool]:
         """The shape `[batch, children, dim]`, and whether the input holds votes."""
         pose, activation = capsules.capsule_shapes(self, input_shape)
@@ -285,6 +290,7 @@ class Routing(CapsuleLayer):
     ) -> Tensors:
         """Routes `pose`, which holds votes if there is no `vote` function."""
         algorithm = self._algorithm()
+        self._path_taken = "portable" if algorithm else "reference"
         plan = Plan(
             algorithm=algorithm or self._route_by_subclass,
             vote=vote,
