@@ -10,7 +10,6 @@ from keras_caps.experiments import (
     predict_labels,
     predict_poses,
     train_phenotyping,
-    training,
 )
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import compile_core, cross_entropy
