@@ -6,8 +6,9 @@ import json
 import math
 import os
 import platform
+import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +16,18 @@ import keras
 import numpy as np
 
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.run_record import FORMAT as FORMAT
+from keras_caps.experiments.runs.run_record import (
+    INSIDE,
+    RECORD,
+    files_inside,
+    owned_paths,
+    partial_path,
+    read_record,
+)
+from keras_caps.experiments.runs.run_record import LOGS as LOGS
 
-FORMAT = 1
-RECORD = "run.json"
 CHECKPOINT = "checkpoint.npz"
-LOGS = "tensorboard"
 _PACKAGES = (
     "keras-caps", "keras", "tensorflow", "jax", "torch", "tensorflow-datasets",
     "numpy", "pandas", "scikit-learn", "scipy",
@@ -39,20 +47,22 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _partial(path: Path) -> Path:
-    # The suffix stays last, because Keras, NumPy and Matplotlib go by it.
-    return path.with_name(f".partial.{path.name}")
-
-
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which replaces `path` only once it is whole."""
-    partial = _partial(path)
+    partial = partial_path(path)
     try:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename:
+            raise
+        # A full disk's error names no file, and NumPy's not even the cause.
+        if error.errno:
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise OSError(f"{path} was not written: {error}. Is the disk full?") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -70,38 +80,21 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _read_record(folder: Path) -> dict[str, Any] | None:
-    path = folder / RECORD
-    if not path.exists():
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        if record["keras_caps_run_format"] > FORMAT:
-            raise InputError(f"{path} was written by a later version of keras-caps.")
-        for key, kind in {"settings": dict, "files": list, "finished": bool}.items():
-            if not isinstance(record[key], kind):
-                raise TypeError(key)
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{path} is not the record of a keras-caps run. Choose another folder."
-        ) from None
-    return record
+def _claimed(record: dict[str, Any]) -> set[str]:
+    return {*record["files"], *record.get(INSIDE, [])}
 
 
-def _erase(folder: Path, names: list[str]) -> None:
-    """Deletes what a run wrote, and nothing that someone else has put there."""
-    for path in (folder / Path(name).name for name in names):
-        _partial(path).unlink(missing_ok=True)
-        if path.is_symlink() or not path.is_dir():
-            path.unlink(missing_ok=True)
-            continue
-        if inner := _read_record(path):
-            _erase(path, [*inner["files"], RECORD])
-        for log in path.glob("events.out.tfevents.*"):
-            log.unlink()
-        if not any(path.iterdir()):
+def _erase(paths: Iterable[Path]) -> None:
+    """Deletes a run's files, and its subfolders unless they hold something else."""
+    for path in paths:
+        if partial_path(path).is_dir():
+            shutil.rmtree(partial_path(path), ignore_errors=True)
+        else:
+            partial_path(path).unlink(missing_ok=True)
+        if not path.is_dir() or (path.is_symlink() and (path / RECORD).exists()):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+        elif not path.is_symlink() and not any(path.iterdir()):
             path.rmdir()
 
 
@@ -120,6 +113,8 @@ class RunFolder:
             with a file of the user's before training and not after it.
         overwrite: Delete the files of the run that is there, and start again.
         reuse: Open a finished run with the same settings; see `finished`.
+        defaults: What a setting was for the runs whose record lacks it. A setting
+            that is neither there nor here does not stop a run from resuming.
     """
 
     def __init__(
@@ -130,6 +125,7 @@ class RunFolder:
         outputs: tuple[str, ...] = (),
         overwrite: bool = False,
         reuse: bool = False,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.path = Path(path)
         self.settings = plain(settings) | {
@@ -138,6 +134,7 @@ class RunFolder:
         self._outputs = outputs
         self._overwrite = overwrite
         self._reuse = reuse
+        self._defaults = plain(defaults or {})
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
@@ -152,7 +149,10 @@ class RunFolder:
                 "versions": versions(),
                 "files": [],
             }
-            self._claim(*self._outputs)
+            self._record[INSIDE] = files_inside(self.path, self._record)
+            self._record["settings"] = self.settings
+            self._refuse_to_replace(self._outputs, self._record)
+            _write_json(self.path / RECORD, self._record)
             self._unlock = stack.pop_all()
         return self
 
@@ -162,17 +162,61 @@ class RunFolder:
                 self._record["finished"] = True
                 _write_json(self.path / RECORD, self._record)
                 if CHECKPOINT in self._record["files"]:
-                    _erase(self.path, [CHECKPOINT])
+                    _erase([self.path / CHECKPOINT])
+                    self._record["files"].remove(CHECKPOINT)
+                    _write_json(self.path / RECORD, self._record)
 
     @property
     def finished(self) -> bool:
         return self._record["finished"]
 
     def claim(self, name: str) -> Path:
-        """The path of a file or subfolder, from now on counted as the run's own."""
-        if name not in self._record["files"]:
-            self._claim(name)
+        """The path of a file or subfolder, from now on counted as the run's own.
+
+        What lies in a subfolder is the run's only if it is a run itself, or has been
+        claimed too, as in `"tuner/oracle.json"`.
+        """
+        self._refuse_to_replace([name], self._record)
+        self.own([self.path / name])
         return self.path / name
+
+    def own(self, paths: Iterable[Path]) -> None:
+        """Counts as the run's own what another library has written in its folder."""
+        new = {
+            name.as_posix()
+            for path in (path.relative_to(self.path) for path in paths)
+            for name in (path, *path.parents[:-1])
+        } - _claimed(self._record)
+        for name in sorted(new):
+            self._record[INSIDE if "/" in name else "files"].append(name)
+        if new:
+            _write_json(self.path / RECORD, self._record)
+
+    @contextlib.contextmanager
+    def adding_to(self, name: str) -> Iterator[Path]:
+        """Gives an empty folder, whose files join the subfolder `name` once whole."""
+        target = self.claim(name)
+        scratch = partial_path(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            yield scratch
+            target.mkdir(exist_ok=True)
+            for path in sorted(scratch.iterdir()):
+                shutil.move(path, self.claim(f"{name}/{path.name}"))
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """Gives the path of a finished run's file, and explains a failure to use it."""
+        try:
+            yield self.path / name
+        except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError) as error:
+            raise InputError(
+                f"{self.path / name} is missing or damaged. Delete {self.path}, and "
+                "the same command trains that run again."
+            ) from error
 
     def writing(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """Gives a path to write to, which becomes the file `name` once it is whole."""
@@ -181,26 +225,25 @@ class RunFolder:
     def write_json(self, name: str, value: Any) -> None:
         _write_json(self.claim(name), value)
 
-    def _claim(self, *names: str) -> None:
-        new = [name for name in names if name not in self._record["files"]]
-        for path in (self.path / name for name in new):
+    def _refuse_to_replace(self, names: Iterable[str], record: dict[str, Any]) -> None:
+        for path in (self.path / name for name in sorted({*names} - _claimed(record))):
             if path.exists() and not path.is_dir():
                 raise InputError(
                     f"{path} was not written by this run, and would be lost. "
                     "Move it, or choose another folder."
                 )
-        self._record["files"] += new
-        _write_json(self.path / RECORD, self._record)
 
     def _earlier_record(self) -> dict[str, Any] | None:
         """The record of the run to go on with, if there is one."""
-        record = _read_record(self.path)
+        record = read_record(self.path)
         if record is None:
             return None
         if self._overwrite:
+            self._refuse_to_replace(self._outputs, record)
+            owned = owned_paths(self.path, record)
             # Should the deleting be cut short, what is left must not pass for a run.
             _write_json(self.path / RECORD, record | {"settings": {}})
-            _erase(self.path, record["files"])
+            _erase(owned)
             return None
         written = {name for name in record["files"] if (self.path / name).exists()}
         if not record["finished"] and not written:
@@ -208,10 +251,14 @@ class RunFolder:
         advice = "Choose another folder (--out), or replace the run (--overwrite)."
         if record["finished"] and not self._reuse:
             raise InputError(f"{self.path} holds a finished run. {advice}")
-        before, now = record["settings"], self.settings
+        if not record["settings"]:
+            raise InputError(f"{self.path} holds a partly deleted run. {advice}")
+        now = self.settings
+        known = {name: self._defaults.get(name, value) for name, value in now.items()}
+        before = known | record["settings"]
         changes = [
             f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
-            for name in before | now
+            for name in before
             if before.get(name) != now.get(name)
         ]
         if changes:

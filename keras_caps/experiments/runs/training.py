@@ -219,7 +219,10 @@ def _log(folder: RunFolder, row: dict[str, float]) -> None:
     # TensorBoard's own writer works on every backend, but is slow to import.
     from tensorboard.summary import Writer
 
-    with contextlib.closing(Writer(str(folder.claim(LOGS)))) as writer:
+    with (
+        folder.adding_to(LOGS) as logs,
+        contextlib.closing(Writer(str(logs))) as writer,
+    ):
         for name, value in row.items():
             if name != "epoch":
                 writer.add_scalar(name, value, step=int(row["epoch"]))

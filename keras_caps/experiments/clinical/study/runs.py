@@ -54,24 +54,28 @@ def run_once(
         elif verbose:
             print("Finished earlier.", file=sys.stderr)
 
-    outcome = json.loads((folder.path / _OUTCOME).read_bytes())
-    history = [
-        {key: np.nan if value is None else value for key, value in row.items()}
-        for row in outcome["history"]
-    ]
-    best = [row["best_epoch"] for row in history]
-    saved = {
-        epoch: np.load(folder.path / f"{split}-{epoch}.npy") for epoch in set(best)
-    }
+    def load(name: str) -> np.ndarray:
+        with folder.reading(f"{name}.npy") as path:
+            return np.load(path)
+
+    with folder.reading(_OUTCOME) as path:
+        outcome = json.loads(path.read_bytes())
+        parameters = outcome["parameters"]
+        history = [
+            {key: np.nan if value is None else value for key, value in row.items()}
+            for row in map(dict, outcome["history"])
+        ]
+        best = [row["best_epoch"] for row in history]
+    saved = {epoch: load(f"{split}-{epoch}") for epoch in set(best)}
     stays = len(getattr(data.cohort, split).labels)
     fallback = scores.label_frequencies(data.cohort.train.labels, stays)
     stages = POSE_STAGES if with_poses and history else ()
     return Run(
         settings["seed"],
-        outcome["parameters"],
+        parameters,
         history,
         [saved[epoch] for epoch in best] or [fallback],
-        {stage: np.load(folder.path / f"poses-{stage}.npy") for stage in stages},
+        {stage: load(f"poses-{stage}") for stage in stages},
     )
 
 
