@@ -14,6 +14,7 @@ from keras_caps.experiments import (
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import compile_core, cross_entropy
 from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.runs import training
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort, toy_tables
 
 SETTINGS = SMALL | {"epochs": 4}
