@@ -134,7 +134,7 @@ def run_grouping(
     settings: GroupingSettings,
     *,
     test: bool = True,
-    **folder_options: bool,
+    **folder_options: Any,
 ) -> dict[str, Any]:
     record = dataclasses.asdict(settings) | {"data": fingerprint(splits), "test": test}
     outputs = ("model.keras", "metrics.json", "groups.png")
