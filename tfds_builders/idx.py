@@ -1,6 +1,7 @@
 """Reads a folder of IDX files, the format of MNIST and Fashion-MNIST."""
 
 import gzip
+import io
 import math
 import os
 import re
@@ -10,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tfds_builders.errors import DataError
+from tfds_builders.reading.files import beyond_limit
 
+MAX_BYTES = 4 << 30
 _UNSIGNED_BYTES = b"\x00\x00\x08"
 
 
@@ -34,26 +37,35 @@ def _find(folder: Path, split: str, kind: str) -> Path:
 
 
 def _read(path: Path, ranks: tuple[int, ...]) -> np.ndarray:
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
+    with path.open("rb") as raw:
+        is_packed = raw.peek(2).startswith(b"\x1f\x8b")
         try:
-            data = gzip.decompress(data)
-        except (EOFError, OSError, zlib.error) as error:
+            return _array(path, gzip.GzipFile(fileobj=raw) if is_packed else raw, ranks)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise DataError(
                 f"{path} is a damaged or cut-off archive: {error}"
             ) from None
-    rank = data[3] if len(data) > 3 else 0
-    start = 4 + 4 * rank
-    if not data.startswith(_UNSIGNED_BYTES) or rank not in ranks or len(data) < start:
+
+
+def _array(path: Path, stream: io.BufferedIOBase, ranks: tuple[int, ...]) -> np.ndarray:
+    magic = stream.read(4)
+    rank = magic[3] if len(magic) > 3 else 0
+    sizes = stream.read(4 * rank)
+    if magic[:3] != _UNSIGNED_BYTES or rank not in ranks or len(sizes) < 4 * rank:
         raise DataError(
             f"{path} is not an IDX file of unsigned bytes with {ranks[0]} dimensions."
         )
-    shape = np.frombuffer(data, ">u4", rank, 4).tolist()
-    if len(data) - start != math.prod(shape) or 0 in shape:
-        raise DataError(
-            f"{path} holds {len(data) - start:,} values, and its header says {shape}."
-        )
-    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+    shape = np.frombuffer(sizes, ">u4").tolist()
+    expected, data = math.prod(shape), bytearray()
+    if expected > MAX_BYTES and isinstance(stream, gzip.GzipFile):
+        raise beyond_limit(path, MAX_BYTES)
+    # In pieces, so that neither a wrong header nor a long tail takes the memory.
+    while len(data) <= expected and (piece := stream.read(1 << 20)):
+        data += piece
+    if len(data) != expected or 0 in shape:
+        held = f"{'more than ' if stream.read(1) else ''}{len(data):,}"
+        raise DataError(f"{path} holds {held} values, and its header says {shape}.")
+    return np.frombuffer(data, np.uint8).reshape(shape)
 
 
 def read_idx_folder(

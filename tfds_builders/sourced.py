@@ -5,18 +5,21 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow_datasets as tfds
 
+from tfds_builders import prepared
 from tfds_builders.account import SPLITS, format_account
 from tfds_builders.errors import DataError
 from tfds_builders.reading.files import File
 
 # Larger files are told apart by their size and times, so that reuse stays quick.
 _MAX_HASHED_BYTES = 16 << 20
+_FINGERPRINT_LENGTH = 16
 
 PathLike = str | os.PathLike[str]
 Examples = Iterator[tuple[str, dict[str, Any]]]
@@ -33,7 +36,7 @@ def _fingerprint(paths: Sequence[Path]) -> str:
                 digest.update(raw.read())
             else:
                 digest.update(f"{status.st_mtime_ns} {status.st_ctime_ns}".encode())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_FINGERPRINT_LENGTH]
 
 
 def _write_failure(error: BaseException | None) -> str | None:
@@ -106,17 +109,53 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         if not prepared_dir.exists():
             self.info.set_file_format(file_format)
             return
-        try:
+        with prepared.reading_description(prepared_dir):
             self.info.read_from_directory(prepared_dir)
-        except Exception as error:  # JSON, protobuf and TFDS each have their own.
-            cause = f"{type(error).__name__}: {str(error)[:200]}"
-            raise DataError(
-                f"The prepared dataset in {prepared_dir} is damaged ({cause}). "
-                "Delete that folder, and it is built again."
-            ) from None
+            if "account" not in self.info.metadata:
+                raise FileNotFoundError("metadata.json")
 
     def is_prepared(self) -> bool:
         return self._prepared_dir is not None and self._prepared_dir.exists()
+
+    def as_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        self._open_only_copy()
+        return super().as_dataset(*args, **kwargs)
+
+    def as_data_source(self, *args: Any, **kwargs: Any) -> Any:
+        self._open_only_copy()
+        return super().as_data_source(*args, **kwargs)
+
+    def _home(self) -> Path:
+        return Path(self.data_dir_root, self.name, self.builder_config_name or "")
+
+    def _copy_of(self, folder: Path, downloads: Path, *, is_default: bool) -> str:
+        files = self._locate(folder, downloads, is_default=is_default)
+        return f"from-{_fingerprint(files)}"
+
+    def _open_only_copy(self) -> None:
+        """Picks the prepared copy where `download_and_prepare` has not been called."""
+        if self._prepared_dir is not None or self.data_path.exists():
+            return
+        wanted = "from-" + "?" * _FINGERPRINT_LENGTH
+        if self._source is not None:
+            downloads = Path(self.data_dir_root, "downloads")
+            wanted = self._copy_of(Path(self._source), downloads, is_default=False)
+        copies = sorted(self._home().glob(f"{wanted}/{self.version}"))
+        if not copies:
+            raise DataError(
+                f"{self._home()} holds no prepared copy of this data. Call `prepare`, "
+                "or `tfds.load` with download=True."
+            )
+        if len(copies) > 1:
+            raise DataError(
+                f"{self.name} has been prepared from several sources: "
+                f"{', '.join(map(str, copies))}. Each account.txt names its source. "
+                "Choose one with `tfds.builder_from_directory(folder)`, or with "
+                'builder_kwargs={"source": folder_of_the_source}.'
+            )
+        self._move_to(copies[0])
+        prepared.refuse_cut_files(self.info)
+        print(self.info.metadata["account"]["notes"][0], file=sys.stderr)
 
     def download_and_prepare(
         self,
@@ -130,15 +169,14 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         downloads = Path(download_dir or root / "downloads")
         given = self._source if self._source is not None else config.manual_dir
         folder = downloads / "manual" if given is None else Path(given)
-        files = self._locate(folder, downloads, is_default=given is None)
-        copy = f"from-{_fingerprint(files)}"
+        copy = self._copy_of(folder, downloads, is_default=given is None)
         if config.max_examples_per_split is not None:
             copy += f"-first-{config.max_examples_per_split}"
-        home = root / self.name / (self.builder_config_name or "")
-        target = home / copy / str(self.version)
+        target = self._home() / copy / str(self.version)
         self._move_to(target)
         self.was_reused = target.exists() and not config.download_mode.overwrite_dataset
         if self.was_reused:
+            prepared.refuse_cut_files(self.info)
             return
         try:
             super().download_and_prepare(

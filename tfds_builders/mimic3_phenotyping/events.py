@@ -85,6 +85,7 @@ class _Selector:
         first_item = rows.text("ITEMID")[:1].to_pylist()
         trim = self._clean or any(text != text.strip() for text in first_item)
         value = rows.trimmed("VALUE") if trim else rows.text("VALUE")
+        rows.refuse_mixed_marks("VALUE", value)
         columns = [
             column.dictionary_encode()
             for column in (pa.array(item), value, rows.text("VALUEUOM"))

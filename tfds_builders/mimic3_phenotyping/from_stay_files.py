@@ -36,6 +36,7 @@ _OUTSIDE = "dropped: not during the stay"
 # The newer charting system, the one that writes `None`, does not number its answers.
 _NEW_MOTOR_ANSWERS = {a for a in v.MOTOR_RESPONSE.categories if not a[0].isdigit()}
 _BLANKS_THAT_TELL = 10
+_MAX_STAY_FILE_BYTES = 32 << 20
 
 
 class _StayReader:
@@ -52,7 +53,8 @@ class _StayReader:
 
     def series(self, path: Path, length: float | None) -> np.ndarray:
         """Reads a stay of `length` hours or, without one, up to its last line."""
-        rows = Table(File(path), ["Hours", *v.VARIABLE_NAMES]).read()
+        table = Table(File(path), ["Hours", *v.VARIABLE_NAMES])
+        rows = table.read(max_bytes=_MAX_STAY_FILE_BYTES)
         hours = rows.numbers("Hours")
         if length is None:
             rows.refuse(hours > 24 * MAX_STAY_DAYS, "Hours", TOO_LONG)
@@ -72,10 +74,11 @@ class _StayReader:
 
     def _values(self, rows: Rows) -> np.ndarray:
         values = np.full((len(rows), len(v.VARIABLES)), np.nan)
-        cells = {
-            name: rows.with_decimal_points(rows.trimmed(name)).to_pylist()
-            for name in v.VARIABLE_NAMES
-        }
+        cells = {}
+        for name in v.VARIABLE_NAMES:
+            written = rows.trimmed(name)
+            rows.refuse_mixed_marks(name, written)
+            cells[name] = rows.with_decimal_points(written).to_pylist()
         events = self._account.events
         for index, texts in enumerate(cells.values()):
             events["read"] += len(texts) - texts.count("")

@@ -94,8 +94,11 @@ def new_stays(
     if not series:
         raise cohort.nothing_left(tables, account)
     if len(series) < account.stays["read"]:
+        listed = tables["ICUSTAYS"].read().ids("ICUSTAY_ID")
+        lost = np.setdiff1d(listed, stays.icustay[list(series)]).tolist()
+        shown = ", ".join(map(str, lost[:20])) + (", ..." if len(lost) > 20 else "")
         account.warn(
             f"The benchmark's rules leave out some stays of {tables.folder}: "
-            f"{cohort.summary(account)}."
+            f"{cohort.summary(account)}. Left out, by ICUSTAY_ID: {shown}."
         )
     return [(stays["name"][stay], series[stay]) for stay in sorted(series)]

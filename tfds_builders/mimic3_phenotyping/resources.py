@@ -1,6 +1,6 @@
 """The benchmark's split lists and diagnosis groups: finding and reading them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,8 @@ CHECKSUMS = {
     DEFINITIONS: "da07cd47f16e60bf5ec146d0018e799ec8b66c2fdb96152c2467a90a3f22a70c",
 }
 _MAX_DEFINITIONS_BYTES = 4 << 20
+_MAX_DEFINITIONS_DEPTH = 20
+_MAX_DEFINITIONS_ALIASES = 100
 
 
 def _find(name: str, folder: Path) -> Path | None:
@@ -88,16 +90,32 @@ def flagged(path: Path, subjects: np.ndarray) -> np.ndarray:
     return np.isin(subjects, listed[rows.flags("FLAG")])
 
 
+def _refuse_nesting(path: Path, events: Iterable[yaml.Event]) -> None:
+    # The loader recurses in C, and an alias repeats a list of any size.
+    depth = aliases = 0
+    for event in events:
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > _MAX_DEFINITIONS_DEPTH or aliases > _MAX_DEFINITIONS_ALIASES:
+            raise DataError(
+                f"{path} is beyond the limit of {_MAX_DEFINITIONS_DEPTH} levels of "
+                f"nesting and {_MAX_DEFINITIONS_ALIASES} aliases."
+            )
+
+
 def _load_yaml(path: Path) -> object:
     with File(path).open() as (stream, _):
         content = stream.read(_MAX_DEFINITIONS_BYTES + 1)
     files.refuse_web_page(File(path), content[:200])
     if len(content) > _MAX_DEFINITIONS_BYTES:
-        raise DataError(f"{path} is beyond the limit of 4 MiB.")
+        raise files.beyond_limit(path, _MAX_DEFINITIONS_BYTES)
     try:
         # The base loader leaves scalars as text, so that 0031 is not read as octal.
         loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        return yaml.load(content.decode(errors="replace"), loader)
+        text = content.decode(errors="replace")
+        _refuse_nesting(path, yaml.parse(text, loader))
+        return yaml.load(text, loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""

@@ -19,7 +19,7 @@ from tfds_builders.physionet2012.variables import (
     VARIABLES,
     Variable,
 )
-from tfds_builders.reading.files import File
+from tfds_builders.reading.files import MAX_RECORD_BYTES, File
 from tfds_builders.reading.rows import Rows
 from tfds_builders.reading.table import Table
 
@@ -89,7 +89,7 @@ def _hourly(minute: np.ndarray, variable: np.ndarray, value: np.ndarray) -> np.n
 
 def read_record(file: File, account: Account) -> Record:
     minute, parameter, value = _parse(
-        Table(file, ["Time", "Parameter", "Value"]).read()
+        Table(file, ["Time", "Parameter", "Value"]).read(max_bytes=MAX_RECORD_BYTES)
     )
     possible = (value >= _LOW[parameter]) & (value <= _HIGH[parameter])
 

@@ -19,8 +19,9 @@ from tfds_builders.errors import DataError
 
 # `wget -r` leaves PhysioNet's files four folders down.
 MAX_DEPTH = 5
-MAX_MEMBER_BYTES = 16 << 20
+MAX_RECORD_BYTES = 16 << 20
 
+_GZIP = b"\x1f\x8b"
 _TABLE_SUFFIX = re.compile(r"\.((csv|tsv|txt)(\.gz)?|parquet|pq)$", re.IGNORECASE)
 _ARCHIVE_SUFFIX = re.compile(r"\.(tar|tar\.gz|tgz|zip)$", re.IGNORECASE)
 _DAMAGE = (
@@ -58,7 +59,7 @@ class File:
         with self.open_raw() as raw:
             stream: Any = raw
             # Browsers unpack a download and keep its name, so go by the content.
-            if _peek(stream).startswith(b"\x1f\x8b"):
+            if _peek(stream).startswith(_GZIP):
                 stream = gzip.GzipFile(fileobj=raw)
             start = _peek(stream)
             if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -70,6 +71,22 @@ class File:
             elif start.startswith(codecs.BOM_UTF8):
                 stream.read(len(codecs.BOM_UTF8))
             yield stream, raw.tell
+
+    def size(self) -> int:
+        with self.open_raw() as raw:
+            return raw.seek(0, io.SEEK_END)
+
+    def unpacks_beyond(self, limit: int) -> bool:
+        """Tells whether there are more than `limit` bytes, without holding them."""
+        with self.open_raw() as raw:
+            if not _peek(raw).startswith(_GZIP):
+                return raw.seek(0, io.SEEK_END) > limit
+            return gzip.GzipFile(fileobj=raw).seek(limit + 1) > limit
+
+
+def beyond_limit(file: object, limit: int) -> DataError:
+    size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+    return DataError(f"{file} is beyond the limit of {size}, unpacked.")
 
 
 def _peek(stream: IO[bytes]) -> bytes:
@@ -209,34 +226,30 @@ def members(archive: Path) -> Iterator[File]:
         refuse_web_page(File(archive), raw.read(200))
         raw.seek(0)
         unpack = _zip_members if archive.suffix.lower() == ".zip" else _tar_members
-        for name, stream in unpack(raw):
+        for name, size, stream in unpack(raw):
             inner = Path(name.lstrip("/"))
             if not table_stem(inner) or any(map(_is_hidden, inner.parts)):
                 continue
-            content = stream.read(MAX_MEMBER_BYTES + 1)
-            if len(content) > MAX_MEMBER_BYTES:
-                raise DataError(
-                    f"{archive / inner} is beyond the limit of "
-                    f"{MAX_MEMBER_BYTES >> 20} MiB for one stay."
-                )
-            yield File(archive / inner, content)
+            if size > MAX_RECORD_BYTES:
+                raise beyond_limit(archive / inner, MAX_RECORD_BYTES)
+            yield File(archive / inner, stream.read(size + 1))
 
 
-def _zip_members(raw: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+def _zip_members(raw: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]]]:
     try:
         with zipfile.ZipFile(raw) as archive:
-            for name in archive.namelist():
-                with archive.open(name) as stream:
-                    yield name, stream
+            for member in archive.infolist():
+                with archive.open(member) as stream:
+                    yield member.filename, member.file_size, stream
     except RuntimeError:
         raise OSError(0, "it is encrypted, or packed by an unknown method") from None
 
 
-def _tar_members(raw: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+def _tar_members(raw: IO[bytes]) -> Iterator[tuple[str, int, IO[bytes]]]:
     with tarfile.open(fileobj=raw) as archive:
         for member in archive:
             if member.isfile() and (stream := archive.extractfile(member)):
-                yield member.name, stream
+                yield member.name, member.size, stream
         # A tar file ends in zeros, and gzip checks its sum only at the very end.
         rest = archive.fileobj
         if not rest.read(1):

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from tfds_builders.errors import DataError
 from tfds_builders.reading.dates import Dates
+from tfds_builders.reading.decimal_marks import DecimalMarks, grouped, two_readings
 from tfds_builders.reading.delimited import column_key
 from tfds_builders.reading.files import File
 
@@ -29,13 +30,14 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Some rows of a table. Errors name the file, line and column, never the cell."""
+    """Some rows of a table. Errors name the file, line and column, never a record."""
 
     file: File
     cells: pa.Table
     # Says where a row of the table, as it was before any `where`, is in the file.
     place: Callable[[int], str]
-    day_comes_first: Callable[[str], bool]
+    day_comes_first: Callable[[str], bool | None]
+    decimal_marks: Callable[[str], DecimalMarks]
     delimiter: str = ","
     positions: np.ndarray | None = None
 
@@ -55,7 +57,7 @@ class Rows:
         """Drops the rows of empty cells that spreadsheets leave."""
         blank = np.ones(len(self), bool)
         for column in self.cells.column_names:
-            cells = self._column(column)
+            cells = self.stored(column)
             if pa.types.is_binary(cells.type):
                 blank &= pc.binary_length(cells).fill_null(0).to_numpy() == 0
             else:
@@ -67,24 +69,25 @@ class Rows:
     def refuse(self, bad: np.ndarray, column: str, cause: str) -> None:
         """Stops at the first row that is `bad`."""
         if bad.any():
-            row = int(bad.argmax())
-            row = row if self.positions is None else int(self.positions[row])
-            raise DataError(
-                f"{self.file}, {self.place(row)}, column {column}: {cause}."
-            )
+            place = self.place_of(int(bad.argmax()))
+            raise DataError(f"{self.file}, {place}, column {column}: {cause}.")
+
+    def place_of(self, row: int) -> str:
+        return self.place(row if self.positions is None else int(self.positions[row]))
 
     def refuse_repeats(self, keys: np.ndarray, column: str) -> None:
         repeated = np.ones(len(keys), bool)
         repeated[np.unique(keys, return_index=True)[1]] = False
         self.refuse(repeated, column, "the same value is on an earlier line")
 
-    def _column(self, column: str) -> pa.Array:
+    def stored(self, column: str) -> pa.Array:
+        """Gives the cells in the file's own type, which for CSV is bytes."""
         cells = self.cells[column_key(column)]
         return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
 
     def text(self, column: str) -> pa.Array:
         """Gives the cells as they are written, and "" for nulls."""
-        cells = self._column(column)
+        cells = self.stored(column)
         try:
             text = cells.cast(pa.string())
         except pa.ArrowException:
@@ -103,6 +106,13 @@ class Rows:
         # A quote after a space does not open a field, so the parser leaves it in.
         return pc.utf8_trim(self.text(column), ' \t\r\n\xa0"')
 
+    def refuse_mixed_marks(self, column: str, text: pa.Array) -> None:
+        """Stops at 1.250 beside 36,6 and at 1,250 beside 36.6. `text` is by row."""
+        if self.delimiter != ",":
+            self.decimal_marks(column).check(
+                self.file, text, lambda row: f"{self.place_of(row)}, column {column}"
+            )
+
     def with_decimal_points(self, text: pa.Array) -> pa.Array:
         """Rewrites 36,6 as 36.6 in files whose delimiter allows a decimal comma."""
         if self.delimiter == ",":
@@ -112,7 +122,8 @@ class Rows:
         pattern = rf"^([+-]?\d*),((?:{decimals})(?:[eE][+-]?\d+)?)$"
         return pc.replace_substring_regex(text, pattern, r"\1.\2")
 
-    def _present(self, column: str, optional: bool) -> pa.Array:
+    def present(self, column: str, optional: bool) -> pa.Array:
+        """Gives the trimmed cells, with nulls for all that stand for no value."""
         text = self.trimmed(column)
         missing = pc.is_in(text, _NO_VALUE)
         if not optional:
@@ -121,7 +132,7 @@ class Rows:
 
     def ids(self, column: str, *, optional: bool = False) -> np.ndarray:
         """Gives whole numbers; with `optional`, `NO_ID` for empty cells."""
-        cells = self._column(column)
+        cells = self.stored(column)
         if optional and pa.types.is_binary(cells.type):
             cells = pc.if_else(pc.equal(cells, b""), None, cells)
         # A failed cast is slow, as it words an error for every cell: try a few first.
@@ -129,7 +140,7 @@ class Rows:
             cells[:64].cast(pa.int64())
             if optional or not cells.null_count:
                 return cells.cast(pa.int64()).fill_null(NO_ID).to_numpy()
-        distinct = self._present(column, optional).dictionary_encode()
+        distinct = self.present(column, optional).dictionary_encode()
         whole = list(map(_whole_number, distinct.dictionary.to_pylist()))
         numbers = pa.array(whole, pa.int64()).take(distinct.indices)
         bad = pc.and_(numbers.is_null(), distinct.is_valid())
@@ -143,7 +154,12 @@ class Rows:
 
     def numbers_or_nan(self, column: str) -> np.ndarray:
         """Gives floats, and NaN for every cell that is no finite number."""
-        text = self.with_decimal_points(self.trimmed(column))
+        text = self.trimmed(column)
+        self.refuse_mixed_marks(column, text)
+        return self.as_numbers(text)
+
+    def as_numbers(self, text: pa.Array) -> np.ndarray:
+        text = self.with_decimal_points(text)
         text = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, _NULL)
         numbers = _to_numpy(text.cast(pa.float64()))
         return np.where(np.isfinite(numbers), numbers, np.nan)
@@ -152,9 +168,13 @@ class Rows:
         """Gives floats; with `optional`, NaN for empty cells."""
         numbers = self.numbers_or_nan(column)
         if np.isnan(numbers).any():
-            present = _to_numpy(self._present(column, optional).is_valid())
+            text = self.present(column, optional)
+            bad = _to_numpy(text.is_valid()) & np.isnan(numbers)
             cause = "expected a plain number, such as 1234.5"
-            self.refuse(present & np.isnan(numbers), column, cause)
+            cell = text[int(bad.argmax())].as_py() or ""
+            if re.match(grouped(","), cell):
+                cause = f"{two_readings(cell)}; {cause}"
+            self.refuse(bad, column, cause)
         return numbers
 
     def times(self, column: str, *, optional: bool = False) -> np.ndarray:
@@ -163,7 +183,7 @@ class Rows:
             text = self.text(column)
             text[:64].cast(pa.timestamp("s"))
             return _to_numpy(text.cast(pa.timestamp("s")))
-        text = self._present(column, optional)
+        text = self.present(column, optional)
         distinct = text.fill_null("").dictionary_encode()
         dates, index = Dates.split(distinct.dictionary), distinct.indices.to_numpy()
         self.refuse(
@@ -172,7 +192,13 @@ class Rows:
             "the year has lost its century. Export again with four-digit years",
         )
         day_first = bool(dates.needs_order.any()) and self.day_comes_first(column)
-        moments = dates.seconds(day_first)[index]
+        self.refuse(
+            dates.needs_order[index] & (day_first is None),
+            column,
+            "the date is ambiguous: it may be day/month or month/day, and no other "
+            "shows whether the day or the month comes first. Export them as YYYY-MM-DD",
+        )
+        moments = dates.seconds(bool(day_first))[index]
         self.refuse(
             np.isnat(moments) & _to_numpy(text.is_valid()),
             column,

@@ -9,19 +9,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from tfds_builders.errors import DataError
-from tfds_builders.reading import delimited
+from tfds_builders.reading import delimited, parquet
 from tfds_builders.reading.dates import Dates
+from tfds_builders.reading.decimal_marks import DecimalMarks
 from tfds_builders.reading.delimited import Block, Layout, column_key
-from tfds_builders.reading.files import File
+from tfds_builders.reading.files import File, beyond_limit
 from tfds_builders.reading.rows import Rows
 
 # One line of a full sheet is the header.
 SPREADSHEET_ROWS = 2**20 - 1
 MAX_WHOLE_BYTES = 1 << 30
-_PARQUET_BATCH_ROWS = 1 << 17
 # Beyond this, the one thread that reads and unpacks the file is the bottleneck.
 _MAX_THREADS = 4
 
@@ -30,27 +29,11 @@ Result = TypeVar("Result")
 _Piece = tuple[Callable[[], Rows], int]
 
 
-def _is_parquet(file: File) -> bool:
-    with file.open_raw() as raw:
-        return raw.read(4) == b"PAR1"
-
-
-@contextlib.contextmanager
-def _parquet(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
-    with file.open_raw() as raw:
-        try:
-            yield pyarrow.parquet.ParquetFile(
-                raw, pre_buffer=False, buffer_size=1 << 20
-            )
-        except pa.ArrowException:
-            raise EOFError from None
-
-
 def _layout(file: File, keys: Sequence[str]) -> Layout:
-    if not _is_parquet(file):
+    if not parquet.is_parquet(file):
         return delimited.find_header(file, keys)
-    with _parquet(file) as parquet:
-        return Layout(tuple(map(column_key, parquet.schema_arrow.names)))
+    with parquet.opened(file) as opened:
+        return Layout(tuple(map(column_key, opened.schema_arrow.names)))
 
 
 def has_column(file: File, column: str) -> bool:
@@ -68,7 +51,10 @@ def _thread_count() -> int:
 
 
 class Table:
-    """The named columns of a file. Checks the header at once, and the rows as read."""
+    """The named columns of a file. Checks the header at once, and the rows as read.
+
+    With `one_decimal_mark`, the marks of one column put those of another in doubt.
+    """
 
     def __init__(
         self,
@@ -77,10 +63,11 @@ class Table:
         *,
         optional: Sequence[str] = (),
         has_header: bool = True,
+        one_decimal_mark: bool = False,
     ) -> None:
         self.file = file
         keys = list(map(column_key, columns))
-        self._is_parquet = _is_parquet(file)
+        self._is_parquet = parquet.is_parquet(file)
         if has_header or self._is_parquet:
             self._layout = _layout(file, keys)
         else:
@@ -95,11 +82,18 @@ class Table:
             if names.count(column_key(name)) > 1:
                 raise DataError(f"{file} has the column {name} twice.")
         self._keys = keys + [key for key in map(column_key, optional) if key in names]
-        self._day_first: dict[str, bool] = {}
+        self._day_first: dict[str, bool | None] = {}
+        shared = DecimalMarks()
+        self._marks = {
+            key: shared if one_decimal_mark else DecimalMarks() for key in self._keys
+        }
 
-    def read(self, *, may_be_empty: bool = False) -> Rows:
-        """Gives all the rows at once."""
-        rows = self._whole_parquet() if self._is_parquet else self._whole_csv()
+    def read(
+        self, *, may_be_empty: bool = False, max_bytes: int = MAX_WHOLE_BYTES
+    ) -> Rows:
+        """Gives all the rows at once, unless they unpack to more than `max_bytes`."""
+        whole = self._whole_parquet if self._is_parquet else self._whole_csv
+        rows = whole(max_bytes)
         if len(rows) or not may_be_empty:
             self._check_count(len(rows))
         return rows
@@ -153,15 +147,14 @@ class Table:
             for block in delimited.blocks(self.file, self._layout, stream):
                 yield functools.partial(self._csv_rows, block), position()
 
-    def _whole_csv(self) -> Rows:
-        parts, size, lines = [], 0, 0
+    def _whole_csv(self, max_bytes: int) -> Rows:
+        if self.file.unpacks_beyond(max_bytes):
+            raise beyond_limit(self.file, max_bytes)
         with self.file.open() as (stream, _):
-            for block in delimited.blocks(self.file, self._layout, stream):
-                parts.append(block.data)
-                size, lines = size + len(block.data), lines + block.line_count
-                if size > MAX_WHOLE_BYTES:
-                    raise DataError(f"{self.file} is beyond the limit of 1 GiB.")
-        data = b"".join(parts) or b"\n"
+            blocks = list(delimited.blocks(self.file, self._layout, stream))
+        lines = sum(block.line_count for block in blocks)
+        data = b"".join(block.data for block in blocks) or b"\n"
+        del blocks
         whole = Block(self.file, self._layout, data, self._layout.line, lines)
         return self._csv_rows(whole)
 
@@ -171,29 +164,37 @@ class Table:
             block.parse(self._keys),
             lambda row: f"line {block.line_of(row)}",
             self._day_comes_first,
+            self._decimal_marks,
             self._layout.delimiter,
         ).without_blanks()
 
-    def _stored_names(self, parquet: pyarrow.parquet.ParquetFile) -> list[str]:
-        stored = dict(zip(self._layout.names, parquet.schema_arrow.names, strict=True))
-        return [stored[key] for key in self._keys]
+    def _parquet_columns(self) -> tuple[pa.Schema, int]:
+        """Gives the wanted columns as they are stored, and the number of rows."""
+        with parquet.opened(self.file) as opened:
+            stored = dict(zip(self._layout.names, opened.schema_arrow, strict=True))
+            return pa.schema(stored[k] for k in self._keys), opened.metadata.num_rows
 
-    def _whole_parquet(self) -> Rows:
-        with _parquet(self.file) as parquet:
-            cells = parquet.read(self._stored_names(parquet), use_threads=False)
-        return self._parquet_rows(cells, 0)
+    def _whole_parquet(self, max_bytes: int) -> Rows:
+        schema, count = self._parquet_columns()
+        # As text, a cell takes at least its delimiter.
+        if count * len(schema) > max_bytes:
+            raise beyond_limit(self.file, max_bytes)
+        batches, size = [], 0
+        for batch in parquet.batches(self.file, schema.names):
+            batches.append(batch)
+            if (size := size + batch.nbytes) > max_bytes:
+                raise beyond_limit(self.file, max_bytes)
+        return self._parquet_rows(
+            pa.concat_tables(batches or [schema.empty_table()]), 0
+        )
 
     def _parquet_pieces(self) -> Iterator[_Piece]:
-        with _parquet(self.file) as parquet:
-            size, done = self.file.path.stat().st_size, 0
-            for batch in parquet.iter_batches(
-                _PARQUET_BATCH_ROWS,
-                columns=self._stored_names(parquet),
-                use_threads=False,
-            ):
-                parse = functools.partial(self._parquet_rows, pa.table(batch), done)
-                done += len(batch)
-                yield parse, size * done // max(parquet.metadata.num_rows, 1)
+        schema, count = self._parquet_columns()
+        size, done = self.file.size(), 0
+        for batch in parquet.batches(self.file, schema.names):
+            parse = functools.partial(self._parquet_rows, batch, done)
+            done += len(batch)
+            yield parse, size * done // max(count, 1)
 
     def _parquet_rows(self, cells: pa.Table, rows_before: int) -> Rows:
         return Rows(
@@ -201,9 +202,13 @@ class Table:
             cells.rename_columns(list(map(column_key, cells.column_names))),
             lambda row: f"row {rows_before + row + 1}",
             self._day_comes_first,
+            self._decimal_marks,
         ).without_blanks()
 
-    def _day_comes_first(self, column: str) -> bool:
+    def _decimal_marks(self, column: str) -> DecimalMarks:
+        return self._marks[column_key(column)]
+
+    def _day_comes_first(self, column: str) -> bool | None:
         """Looks through the column for a date that settles the order."""
         if column in self._day_first:
             return self._day_first[column]
@@ -212,7 +217,4 @@ class Table:
                 order = Dates.split(parse().trimmed(column).unique()).day_comes_first()
                 if order is not None:
                     return self._day_first.setdefault(column, order)
-        raise DataError(
-            f"{self.file}, column {column}: the dates are ambiguous, since none shows "
-            "whether the day or the month comes first. Export them as YYYY-MM-DD."
-        )
+        return self._day_first.setdefault(column, None)

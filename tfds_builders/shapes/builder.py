@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 
+from tfds_builders import prepared
 from tfds_builders.shapes.drawing import SIDE, draw_splits
 
 SEED = 0
@@ -47,8 +49,12 @@ class Shapes(tfds.core.GeneratorBasedBuilder):
 
 def prepare(*, data_dir: str | os.PathLike[str] | None = None) -> Shapes:
     """Generates the dataset, unless that has been done, and returns its builder."""
-    builder = Shapes(data_dir=data_dir or os.environ.get("TFDS_DATA_DIR"))
+    data_dir = data_dir or os.environ.get("TFDS_DATA_DIR")
+    root = data_dir or tfds.core.constants.DATA_DIR
+    with prepared.reading_description(Path(root, Shapes.name, str(Shapes.VERSION))):
+        builder = Shapes(data_dir=data_dir)
     builder.download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
+    prepared.refuse_cut_files(builder.info)
     return builder
