@@ -146,8 +146,8 @@ def phenotyping_network(
 
     scores = layers.Activation("sigmoid", dtype="float32")(logits)
     core = keras.Model(inputs, scores, name=CORE)
-    named = ScoreNames(label_names, about=about, name=NAMES)(core(list(encoded)))
-    return keras.Model(series, named, name=model)
+    names = ScoreNames(label_names, about=about, name=NAMES)
+    return keras.Model(series, names(core(list(encoded)), encoded[0]), name=model)
 
 
 def _convolutional(x: Any, filters: int, dropout: float) -> Any:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_caps.models.summaries import SUMMARIES, summarize
+from keras_caps.models.summaries import SUMMARIES, signed_root, summarize
 
 # A channel's quantiles at these normal scores are the knots of its scale.
 _SCORES = np.linspace(-3, 3, 19)
@@ -81,6 +81,8 @@ class SeriesEncoding(keras.layers.Layer):
 
     def adapt(self, windows: np.ndarray) -> None:
         """Learns each channel's scale from `[stays, steps, channels]`."""
+        if not np.isfinite(windows).all():
+            raise ValueError("`adapt` needs finite windows. Fill their gaps first.")
         real = windows.any(axis=-1)
         mask_of = {pair[0]: pair[1] for pair in self.measured}
         scales = []
@@ -116,6 +118,8 @@ class SeriesEncoding(keras.layers.Layer):
             slot[value] = self.mask_channels.index(mask)
         seen = _pick(ops.concatenate([recency, real], axis=-1), list(slot)) > 0
         scaled = ops.where(ops.logical_or(seen, ops.not_equal(window, 0)), scaled, 0.0)
+        # The scale would clip infinity to a value like any other.
+        scaled = ops.where(ops.abs(window) < np.inf, scaled, np.nan)
 
         encoded = ops.concatenate([scaled, recency, real], axis=-1)
         return encoded, self._summary(window, encoded, real)
@@ -135,7 +139,7 @@ class SeriesEncoding(keras.layers.Layer):
         rest = _pick(encoded, [c for c in range(encoded.shape[-1]) if c not in values])
         # The square root spreads out the rates at which rare tests are ordered.
         mean = ops.divide_no_nan(ops.sum(rest, axis=1), ops.sum(real, axis=1))
-        parts = [ops.sign(mean) * ops.sqrt(ops.abs(mean)), rest[:, -1]]
+        parts = [signed_root(mean), rest[:, -1]]
         if values:
             observed = _pick(window, [mask for _, mask in self.measured]) > 0
             found = summarize(_pick(encoded, values), ops.cast(observed, real.dtype))

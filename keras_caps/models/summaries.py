@@ -9,6 +9,11 @@ SUMMARIES = ("first", "last", "minimum", "maximum", "mean", "deviation", "slope"
 NEEDED = (1, 1, 1, 1, 1, 2, 2)
 
 
+def signed_root(x: Any) -> Any:
+    """`sign(x) * sqrt(abs(x))`, with a gradient of 0 at 0 in place of NaN."""
+    return ops.sign(x) * ops.sqrt(ops.where(ops.equal(x, 0), 1.0, ops.abs(x)))
+
+
 def summarize(values: Any, observed: Any) -> Any:
     """Summarises `[batch, steps, variables]` as `[batch, variables, 7]`.
 
@@ -34,7 +39,7 @@ def summarize(values: Any, observed: Any) -> Any:
     centred = change - mean(change)
     time = ops.cumsum(ops.ones_like(observed), axis=1)
     time = time - mean(time)
-    deviation = ops.sqrt(mean(ops.square(centred)))
+    deviation = signed_root(mean(ops.square(centred)))
     slope = ops.divide_no_nan(mean(time * centred), mean(ops.square(time)))
     found = [first, last, lowest, highest, first + mean(change), deviation, slope]
     return ops.swapaxes(ops.concatenate(found, axis=1), 1, 2)
