@@ -4,7 +4,9 @@ The stays must be in the form of the data that the model was trained on.
 """
 
 import argparse
+import functools
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,31 +33,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     from keras_caps.experiments import InputError, predict_labels
     from keras_caps.experiments.clinical import prediction
+    from keras_caps.experiments.clinical.event_tables import EventTable
     from keras_caps.experiments.runs.csv_files import write_csv
     from keras_caps.experiments.runs.run_folder import atomic
     from keras_caps.models.phenotyping import NAMES
     from tfds_builders import read_stays
+    from tfds_builders.reading.events import event_parts
 
     out = flags.out
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out the name of a file.")
-    if out.exists():
-        if any(
-            path.exists() and out.samefile(path) for path in (flags.model, flags.stays)
-        ):
-            raise InputError(f"{out} is an input. Choose another file (--out).")
-        if not flags.overwrite:
-            raise InputError(
-                f"{out} exists. Choose another (--out), or replace it (--overwrite)."
-            )
-
+    _refuse_to_replace(out, flags)
     model = prediction.load(flags.model)
     about = model.get_layer(NAMES).about
     source = about.get("source", {})
     if "dataset" in source:
         stays: Any = dict(read_stays(flags.stays, source["dataset"]))
     elif "variables" in source:
-        stays = _read_events(flags.stays, source["variables"])
+        stays = EventTable(functools.partial(event_parts, flags.stays), is_file=True)
     else:
         raise InputError(
             f"{flags.model} was trained on arrays, so there is no file form for its "
@@ -75,36 +68,42 @@ def run(flags: argparse.Namespace) -> None:
     print(f"Wrote the scores of {len(scores):,} stay(s) to {out}.")
 
 
-def _read_events(path: Path, variables: list[str]) -> Any:
-    """Reads a table with the builders' reader, which knows how files get saved."""
-    import numpy as np
-    import pandas as pd
+def _refuse_to_replace(out: Path, flags: argparse.Namespace) -> None:
+    from keras_caps.experiments import InputError
+    from keras_caps.experiments.runs.run_record import run_that_owns
 
-    from tfds_builders.reading.files import File, existing
-    from tfds_builders.reading.table import Table
-
-    rows = Table(File(existing(path)), ["id", "time", "variable", "value"]).read()
-    value = rows.numbers("value", optional=True)
-    rows, value = rows.where(~np.isnan(value)), value[~np.isnan(value)]
-    ids, names = (
-        rows.trimmed(column).to_numpy(zero_copy_only=False)
-        for column in ("id", "variable")
-    )
-    rows.refuse(ids == "", "id", "the cell is empty")
-    rows.refuse(
-        ~pd.Index(names).isin(variables),
-        "variable",
-        f"the model knows only {', '.join(variables)}",
-    )
-    in_hours = not np.isnan(rows.numbers_or_nan("time")[:1]).any()
-    time = rows.numbers("time") if in_hours else rows.times("time")
-    if in_hours:
-        # Spreadsheets count days from 1900; these are the years 1968 to 2228.
-        like_dates = (time > 25_000) & (time < 120_000)
-        rows.refuse(
-            like_dates & like_dates.all(),
-            "time",
-            "the times look like a spreadsheet's day numbers, not like hours. Save "
-            "them as dates, or as hours from the start of the stay",
+    advice = "Choose another file (--out)."
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out the name of a file.")
+    if out.exists() and _is_input(out, flags.model, flags.stays.expanduser()):
+        raise InputError(f"{out} is an input. {advice}")
+    if owner := run_that_owns(out):
+        raise InputError(f"{out} belongs to the run in {owner}. {advice}")
+    if out.suffix.lower() in (".keras", ".h5"):
+        raise InputError(f"{out} is the name of a model. {advice}")
+    if out.exists() and not flags.overwrite:
+        raise InputError(
+            f"{out} exists. Choose another (--out), or replace it (--overwrite)."
         )
-    return pd.DataFrame({"id": ids, "time": time, "variable": names, "value": value})
+
+
+def _is_input(out: Path, model: Path, stays: Path) -> bool:
+    """In a folder of stays, every file but earlier scores counts as one."""
+    from tfds_builders.reading import files
+
+    def is_among(paths: Iterable[Path]) -> bool:
+        return any(path.exists() and out.samefile(path) for path in paths)
+
+    # The benchmark's list files are read from beside and above its stay files.
+    if (
+        is_among([model, model / "model.keras", stays])
+        or "listfile." in out.name.lower()
+    ):
+        return True
+    if not stays.is_dir():
+        return False
+    with out.open("rb") as file:
+        if file.read(7).replace(b'"', b"").startswith(b"stay,"):
+            return False
+    folders = (folder for level in files.levels(stays) for folder in level)
+    return is_among(path for folder in folders for path in folder.glob("*"))

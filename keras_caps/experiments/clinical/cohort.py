@@ -1,21 +1,31 @@
 """Labelled stays in three splits, with the names and roles of their channels."""
 
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_tables
-from keras_caps.experiments.clinical.windows import checked_series
+from keras_caps.experiments.clinical import event_tables, unusual_stays
+from keras_caps.experiments.clinical.table_stays import (
+    FIRST_READING,
+    READING,
+    TableStays,
+    read_stays,
+)
+from keras_caps.experiments.clinical.windows import channel_count, checked_series, pick
 from keras_caps.experiments.runs.errors import InputError
 
 SPLITS = ("train", "validation", "test")
+# Beyond this, a table's stays are laid out one at a time, as they are asked for.
+_LAID_OUT_BYTES = 256 << 20
 
 
 class Split(NamedTuple):
-    series: list[np.ndarray]  # each [steps, channels]
+    series: Sequence[np.ndarray]  # each [steps, channels]
     labels: np.ndarray  # [stays, labels]: 1, 0, or -1 for unknown
 
 
@@ -68,7 +78,7 @@ class Cohort:
         source: Mapping[str, Any] | None = None,
     ) -> None:
         self.train = _checked_split("train", *train)
-        shape = self.train.series[0].shape[1], self.train.labels.shape[1]
+        shape = channel_count(self.train.series), self.train.labels.shape[1]
         self.validation = _checked_split("validation", *validation, *shape)
         self.test = _checked_split("test", *test, *shape)
         self.name = name
@@ -83,6 +93,11 @@ class Cohort:
         self.primary_label = primary_label
         self.simulated = simulated
         self.source = dict(source or {})
+        # The builders' datasets fill their own gaps, and come cropped to the window.
+        is_own = self.continuous and "dataset" not in self.source
+        self.reading = READING if is_own else FIRST_READING
+        # Each split's series as version 0.1 read a table, for its runs to resume.
+        self.first_read: list[Sequence[np.ndarray]] = []
 
         roles = [*self.mask_channels, *self.demographics.values()]
         roles += [channel for pair in self.continuous.values() for channel in pair]
@@ -115,19 +130,8 @@ class Cohort:
         if isinstance(labels, pd.DataFrame):
             description.setdefault("label_names", list(labels.columns))
         series, labels = _checked_split("given", series, labels)
-        if splits is None:
-            held_out = max(1, round(0.15 * len(series)))
-            place = np.random.default_rng(seed).permutation(len(series))
-            which = np.array(SPLITS)[np.maximum(2 - place // held_out, 0)]
-        else:
-            which = np.asarray(splits, dtype=str)
-        if which.shape != (len(series),) or not np.isin(which, SPLITS).all():
-            raise InputError(
-                f"`splits` must give one of {SPLITS} for each of {len(series)} stays. "
-                f"Received: {which.size} values, among them {np.unique(which)[:5]}"
-            )
-        rows = (np.flatnonzero(which == split) for split in SPLITS)
-        parts = [([series[i] for i in part], labels[part]) for part in rows]
+        rows = _split_rows(len(series), splits, seed)
+        parts = [(pick(series, part), labels[part]) for part in rows]
         return cls(*parts, **description)
 
     @classmethod
@@ -144,37 +148,55 @@ class Cohort:
 
         Args:
             events: The columns `id`, `time`, `variable` and `value`. Times are
-                hours, timedeltas or timestamps. Variables called `age` and `sex`
-                also give scores by subgroup.
+                hours, durations or timestamps, and empty for a value that holds for
+                the whole stay. Variables called `age` and `sex` also give scores
+                by subgroup.
             labels: An `id` column or index, a column for each label, and if you
                 like a `split` column, as `from_arrays` takes it.
             step: The hours in one step of the series.
             seed: Deals the stays into splits, if there is no `split` column.
             **description: `name`, `primary_label` or `simulated`.
         """
-        events = event_tables.checked_events(events)
-        variables = sorted(events["variable"].unique())
-        stays = event_tables.series_by_id(events, variables, step)
-        labels, splits = event_tables.labels_by_id(labels, list(stays))
+        table = event_tables.EventTable.of_frame(events)
+        table.survey()
+        stays = read_stays(table, step)
+        variables = stays.variables
+        labels, splits = event_tables.labels_by_id(labels, list(stays.names))
         lowered = [variable.lower() for variable in variables]
-        return cls.from_arrays(
-            list(stays.values()),
+        usual = unusual_stays.usual_times(table, stays)
+        cohort = cls.from_arrays(
+            list(stays) if stays.laid_out_bytes <= _LAID_OUT_BYTES else stays,
             labels,
             splits=splits,
             seed=seed,
             channel_names=[*variables, *(f"mask->{name}" for name in variables)],
             continuous={v: (i, len(variables) + i) for i, v in enumerate(variables)},
             demographics={k: lowered.index(k) for k in ("age", "sex") if k in lowered},
-            source={"variables": variables, "step": step},
+            source={
+                "variables": variables,
+                "step": step,
+                "reading": READING,
+                "usual": usual,
+            },
             **description,
         )
+        # A stay at the limit of steps can be one step longer in that reading.
+        with contextlib.suppress(InputError):
+            first = read_stays(table, step, reading=FIRST_READING)
+            cohort.first_read = [
+                first[i] for i in _split_rows(len(first), splits, seed)
+            ]
+        return cohort
 
     def fingerprint(self) -> str:
         """A digest of the data, so that a run never resumes on other data."""
         roles = self.label_names, self.continuous, self.mask_channels
         digest = hashlib.sha256(repr((*roles, self.primary_label)).encode())
         for series, labels in (self.train, self.validation, self.test):
-            for array in (labels, *series):
+            arrays: Iterable[np.ndarray] = series
+            if isinstance(series, TableStays) and self.reading > FIRST_READING:
+                arrays = map(series.digest, range(len(series)))
+            for array in itertools.chain([labels], arrays):
                 digest.update(repr(array.shape).encode() + array.tobytes())
         return digest.hexdigest()[:16]
 
@@ -191,6 +213,23 @@ class Cohort:
         stays = " + ".join(map(str, self.describe()["stays"].values()))
         sizes = f"{len(self.channel_names)} channels, {len(self.label_names)} labels"
         return f"<Cohort {self.name}: {stays} stays, {sizes}>"
+
+
+def _split_rows(
+    stays: int, splits: Sequence[str] | None, seed: int
+) -> list[np.ndarray]:
+    if splits is None:
+        held_out = max(1, round(0.15 * stays))
+        place = np.random.default_rng(seed).permutation(stays)
+        which = np.array(SPLITS)[np.maximum(2 - place // held_out, 0)]
+    else:
+        which = np.asarray(splits, dtype=str)
+    if which.shape != (stays,) or not np.isin(which, SPLITS).all():
+        raise InputError(
+            f"`splits` must give one of {SPLITS} for each of {stays} stays. "
+            f"Received: {which.size} values, among them {np.unique(which)[:5]}"
+        )
+    return [np.flatnonzero(which == split) for split in SPLITS]
 
 
 def _checked_split(

@@ -1,17 +1,23 @@
 """A cohort encoded once, so that no training step repeats the preprocessing."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.earlier_runs import as_first_read
 from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
-from keras_caps.experiments.clinical.windows import last_windows, predict_in_batches
+from keras_caps.experiments.clinical.table_stays import FIRST_READING
+from keras_caps.experiments.clinical.windows import (
+    last_windows,
+    pick,
+    predict_in_batches,
+)
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.models.phenotyping import CORE, phenotyping_network
+from keras_caps.models.phenotyping import CORE, WINDOW, phenotyping_network
 from keras_caps.models.series_encoding import SeriesEncoding
 
 # Plenty for 19 quantiles, and it bounds the memory that `adapt` takes.
@@ -24,6 +30,8 @@ class EncodedCohort:
     def __init__(self, cohort: Cohort, steps: int) -> None:
         self.cohort = cohort
         self.steps = steps
+        carries = cohort.reading > FIRST_READING
+        self.carried = list(cohort.continuous.values()) if carries else []
         self._inputs: dict[str, list[np.ndarray]] = {}
 
     @functools.cached_property
@@ -36,8 +44,11 @@ class EncodedCohort:
             name="encoding",
         )
         stride = -(-len(cohort.train.series) // _STAYS_TO_ADAPT)
-        encoding.adapt(last_windows(cohort.train.series[::stride], self.steps))
+        encoding.adapt(self._windows(cohort.train.series[::stride]))
         return encoding
+
+    def _windows(self, series: Sequence[np.ndarray]) -> np.ndarray:
+        return last_windows(series, self.steps, self.carried)
 
     @functools.cached_property
     def _encoder(self) -> keras.Model:
@@ -50,7 +61,7 @@ class EncodedCohort:
             series = getattr(self.cohort, split).series
             self._inputs[split] = predict_in_batches(
                 self._encoder,
-                lambda rows: last_windows([series[i] for i in rows], self.steps),
+                lambda rows: self._windows(pick(series, rows)),
                 len(series),
                 size=32,
             )
@@ -69,12 +80,14 @@ class EncodedCohort:
         options = {name: settings[name] for name in NETWORK}
         options["steps"] = self.steps
         try:
-            return phenotyping_network(
+            model = phenotyping_network(
                 encoding, cohort.label_names, about=about, **options
             )
         except ValueError as error:
             # Such as matrix transforms of poses whose size is not a square.
             raise InputError(f"The network cannot be built. {error}") from error
+        model.get_layer(WINDOW).carry(self.carried)
+        return model
 
     def batches(self, size: int, seed: int, epoch: int) -> Any:
         """Gathers each batch when it is due, so the split is never copied whole."""
@@ -108,4 +121,8 @@ class EncodedCohort:
 
     def predict(self, model: keras.Model, split: str) -> np.ndarray:
         """The scores on a split of a model made by `network`."""
+        if self.carried and not model.get_layer(WINDOW).carried:
+            # It has been given the weights of a trial of version 0.1.
+            earlier = EncodedCohort(as_first_read(self.cohort), self.steps)
+            return earlier.predict(model, split)
         return self.apply(model.get_layer(CORE), split)

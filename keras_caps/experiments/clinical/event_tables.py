@@ -1,81 +1,244 @@
-"""Turns a table of `id, time, variable, value` into regular series with masks."""
+"""Checks a table of `id, time, variable, value` part by part, and one of labels."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from pandas.api import types
 
-from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.clinical import event_columns
+from keras_caps.experiments.runs.errors import InputError, listed
 
 COLUMNS = ("id", "time", "variable", "value")
-# Over two years of hours. Beyond it, the times are not in the unit expected.
-MAX_STEPS = 20_000
+# Some rows of the four columns, and what says where one of those rows is.
+Part = tuple[pd.DataFrame, Callable[[int], str]]
+# Spreadsheets count days from 1900; these are the years 1968 to 2228.
+_DAY_NUMBERS = 25_000, 120_000
+_MAX_UNKNOWN_VARIABLES = 1000
 
 
-def checked_events(table: pd.DataFrame) -> pd.DataFrame:
-    """The four columns, with ids as text, times as hours and no empty values.
+class Events(NamedTuple):
+    """Rows that have a value. Stays and variables are numbered by the table."""
 
-    Errors name a row by its index, under the index's name if it has one.
+    stay: np.ndarray
+    time: np.ndarray  # NaN for a static value
+    variable: np.ndarray
+    value: np.ndarray
+
+
+class _Numbering:
+    """Numbers the names in a column as they first appear; -1 stands for no name."""
+
+    def __init__(self, name_of: Callable[[Any], str | None]) -> None:
+        self._name_of = name_of
+        self._of_cell: dict[Any, int] = {}
+        self.of_name: dict[str, int] = {}
+        self.cells: list[Any] = []
+
+    def __call__(self, column: pd.Series) -> np.ndarray:
+        codes, distinct = pd.factorize(column)
+        known, cells = self._of_cell, np.asarray(distinct)
+        numbers = [known[c] if c in known else self._add(c) for c in cells]
+        return np.array([*numbers, -1])[codes]
+
+    def _add(self, cell: Any) -> int:
+        name, number = self._name_of(cell), -1
+        if name is not None:
+            number = self.of_name.setdefault(name, len(self.cells))
+            if number == len(self.cells):
+                self.cells.append(cell)
+        self._of_cell[cell] = number
+        return number
+
+
+class EventTable:
+    """Events that are read again for each pass, so they need not fit in memory.
+
+    `survey` is the first pass. It checks every row, and finds each stay's first and
+    last time. `events` is any later one.
     """
-    names = [str(name).strip().lower() for name in table.columns]
-    for column in COLUMNS:
-        if names.count(column) != 1:
+
+    def __init__(
+        self, parts: Callable[[], Iterable[Part]], *, is_file: bool = False
+    ) -> None:
+        self._parts = parts
+        self.is_file = is_file
+        self.stays = _Numbering(
+            lambda c: None if event_columns.is_empty(c) else event_columns.stay_name(c)
+        )
+        # "NA" may be sodium.
+        self.variables = _Numbering(lambda cell: str(cell).strip() or None)
+        self.form: event_columns.TimeForm | None = None
+        self.like_a_clock = True
+        self.first, self.last = np.empty(0), np.empty(0)
+        self.has_values = np.empty(0, bool)
+        self._static: dict[tuple[int, int], float] = {}
+
+    @classmethod
+    def of_frame(cls, table: pd.DataFrame, *, part_rows: int | None = None) -> Self:
+        """Errors name a row by its index, under the index's name if it has one."""
+        names = [str(name).strip().lower() for name in table.columns]
+        for column in COLUMNS:
+            if names.count(column) != 1:
+                raise InputError(
+                    f"The events need exactly one column {column!r}, and have "
+                    f"{names.count(column)}. The columns needed are "
+                    f"{', '.join(COLUMNS)}."
+                )
+        size = part_rows or max(len(table), 1)
+
+        def place(start: int, row: int) -> str:
+            index = table.index
+            return f"In {index.name or 'row'} {index[start + row]} of the events"
+
+        def parts() -> Iterator[Part]:
+            for start in range(0, len(table), size):
+                rows = table.iloc[start : start + size, list(map(names.index, COLUMNS))]
+                yield rows.set_axis(COLUMNS, axis=1), functools.partial(place, start)
+
+        return cls(parts)
+
+    def events(self) -> Iterator[Events]:
+        return (self._read(*part)[0] for part in self._parts())
+
+    def survey(self, known: Sequence[str] | None = None) -> None:
+        """Refuses variables that are not `known`, and warns of what is left out."""
+        places: dict[str, str] = {}
+        unknown: dict[int, None] = {}
+        without_value = 0
+        for rows, place in self._parts():
+            checked = len(self.stays.cells)
+            events, kept, skipped = self._read(rows, place)
+            self._refuse_rounded_ids(checked, events, kept, place)
+            self._refuse_two_static_values(events, kept, place)
+            self._note_times(events)
+            without_value += len(skipped)
+            is_unknown = np.zeros(len(kept), bool)
+            if known is not None:
+                names = pd.Index(list(self.variables.of_name))
+                is_unknown = ~names.isin(known)[events.variable]
+                unknown |= dict.fromkeys(pd.unique(events.variable[is_unknown]))
+            for kind, found in {
+                "skipped": skipped,
+                "unknown": kept[is_unknown],
+                "timed": kept[~np.isnan(events.time)],
+            }.items():
+                if len(found) and kind not in places:
+                    places[kind] = place(int(found[0]))
+            if len(unknown) > _MAX_UNKNOWN_VARIABLES:
+                break
+
+        if unknown:
+            strange = [list(self.variables.of_name)[number] for number in unknown]
             raise InputError(
-                f"The events need exactly one column {column!r}, and have "
-                f"{names.count(column)}. The columns needed are {', '.join(COLUMNS)}."
+                f"{places['unknown']}, column variable: the model knows nothing of "
+                f"{listed(strange)}. Mend or drop the rows whose variable is none of "
+                f"those the model knows ({listed(known or (), 50)})."
             )
-    events = table.iloc[:, [names.index(column) for column in COLUMNS]]
-    events = events.set_axis(list(COLUMNS), axis=1)
-    events = events[events["value"].notna().to_numpy()]
-    if events.empty:
-        raise InputError("The events table has no values.")
-    for column in COLUMNS[:3]:
-        _refuse(events[column].isna(), f"the {column} is empty")
+        if not self.has_values.any():
+            raise InputError("The events table has no values.")
+        if self.form == "hours":
+            self._object_to_day_numbers(places["timed"])
+        if without_value:
+            self._warn_of_left_out(without_value, places["skipped"])
 
-    ids = _ids(events["id"])
-    value = pd.to_numeric(events["value"], errors="coerce").astype(float)
-    _refuse(
-        ~(value.abs() <= np.finfo("float32").max),
-        "the value is not a finite number. Give each category a variable of its own",
-    )
-    variable = events["variable"].astype(str).str.strip()
-    time = _hours(events["time"], ids)
-    return events.assign(id=ids, time=time, variable=variable, value=value)
+    def _read(
+        self, rows: pd.DataFrame, place: Callable[[int], str]
+    ) -> tuple[Events, np.ndarray, np.ndarray]:
+        """The events, their rows, and the rows that name something but no value."""
+        kept = np.arange(len(rows))
 
+        def refuse(column: str, wrong: np.ndarray, problem: str) -> None:
+            _refuse(wrong, kept, place, column, problem)
 
-def series_by_id(
-    events: pd.DataFrame, variables: Sequence[str], step: float
-) -> dict[str, np.ndarray]:
-    """Each stay of checked events as `[steps, values + masks]`, in order of id.
+        value = event_columns.read_values(
+            rows["value"], functools.partial(refuse, "value")
+        )
+        stay, variable = self.stays(rows["id"]), self.variables(rows["variable"])
+        skipped = np.flatnonzero(np.isnan(value) & ((stay >= 0) | (variable >= 0)))
+        kept = np.flatnonzero(~np.isnan(value))
+        stay, variable, value = stay[kept], variable[kept], value[kept]
+        refuse("id", stay < 0, "the id is empty, or a word for none such as NULL")
+        refuse("variable", variable < 0, "the variable is empty")
+        times = event_columns.read_times(
+            rows["time"].iloc[kept], functools.partial(refuse, "time")
+        )
+        if (timed := ~np.isnan(times.values)).any():
+            self.form = self.form or times.form
+            self.like_a_clock &= times.like_a_clock
+            if times.form != self.form:
+                refuse(
+                    "time", timed, f"the times change from {self.form} to {times.form}"
+                )
+        return Events(stay, times.values, variable, value), kept, skipped
 
-    A stay runs from its first event to its last. Values in one step are averaged
-    and carried forward; before its first one a variable is 0.
-    """
-    if not 0 < step < np.inf:
-        raise InputError(f"`step` must be above 0 hours. Received: step={step}")
-    channel = pd.Index(variables).get_indexer(events["variable"])
-    _refuse(
-        pd.Series(channel < 0, events.index),
-        f"the variable is none of those the model knows ({', '.join(variables)})",
-    )
-    # The allowance keeps 0.3 / 0.1 in step 3.
-    events = events.assign(row=np.floor(events["time"] / step + 1e-9), channel=channel)
-    means = events.groupby(["id", "row", "channel"])["value"].mean().reset_index()
-    stays = {}
-    for name, stay in means.groupby("id"):
-        rows = stay["row"].to_numpy() - stay["row"].min()
-        if rows.max() >= MAX_STEPS:
-            raise InputError(
-                f"A stay spans {rows.max() + 1:.0f} steps of {step:g} h, and the limit "
-                f"is {MAX_STEPS}. Are the times in hours?"
+    def _refuse_rounded_ids(
+        self, checked: int, events: Events, kept: np.ndarray, place: Callable[..., str]
+    ) -> None:
+        for number, cell in enumerate(self.stays.cells[checked:], start=checked):
+            if event_columns.is_rounded(cell):
+                problem = (
+                    "the id has been rounded, so several stays may share it. Read and "
+                    "save the ids as text"
+                )
+                _refuse(events.stay == number, kept, place, "id", problem)
+
+    def _refuse_two_static_values(
+        self, events: Events, kept: np.ndarray, place: Callable[[int], str]
+    ) -> None:
+        rows = np.flatnonzero(np.isnan(events.time))
+        facts = pd.DataFrame(events._asdict(), copy=False).iloc[rows].drop_duplicates()
+        for row, stay, _, variable, value in facts.itertuples():
+            if (other := self._static.setdefault((stay, variable), value)) != value:
+                raise InputError(
+                    f"{place(int(kept[row]))}, column time: the time is empty, so the "
+                    f"value holds for the whole stay, but "
+                    f"{list(self.variables.of_name)[variable]!r} is then both "
+                    f"{other:g} and {value:g}. Give each its time."
+                )
+
+    def _note_times(self, events: Events) -> None:
+        new = len(self.stays.cells) - len(self.first)
+        self.first = np.append(self.first, np.full(new, np.inf))
+        self.last = np.append(self.last, np.full(new, -np.inf))
+        self.has_values = np.append(self.has_values, np.zeros(new, bool))
+        self.has_values[events.stay] = True
+        timed = ~np.isnan(events.time)
+        np.minimum.at(self.first, events.stay[timed], events.time[timed])
+        np.maximum.at(self.last, events.stay[timed], events.time[timed])
+
+    def _object_to_day_numbers(self, place: str) -> None:
+        if _DAY_NUMBERS[0] < self.first.min() and self.last.max() < _DAY_NUMBERS[1]:
+            message = (
+                f"{place}, column time: the times look like a spreadsheet's day "
+                "numbers, not like hours. Give them as dates, or as hours from the "
+                "start of the stay."
             )
-        values = np.full((int(rows.max()) + 1, len(variables)), np.nan, "float32")
-        values[rows.astype(int), stay["channel"]] = stay["value"]
-        carried = pd.DataFrame(values).ffill().fillna(0).to_numpy()
-        stays[str(name)] = np.hstack([carried, ~np.isnan(values)], dtype="float32")
-    return stays
+            # Only a file is likely to have been through a spreadsheet.
+            if self.is_file:
+                raise InputError(message)
+            warnings.warn(f"{message} They are read as hours.", stacklevel=2)
+
+    def _warn_of_left_out(self, rows: int, place: str) -> None:
+        message = f"{place}: no value. Left out {rows:,} such row(s)"
+        pairs = zip(self.stays.of_name, self.has_values, strict=True)
+        if lost := sorted(name for name, has_values in pairs if not has_values):
+            message += f", and {len(lost):,} stay(s) with no other: {listed(lost)}"
+        warnings.warn(f"{message}.", stacklevel=2)
+
+
+def _refuse(
+    wrong: np.ndarray,
+    rows: np.ndarray,
+    place: Callable[[int], str],
+    column: str,
+    problem: str,
+) -> None:
+    if wrong.any():
+        row = int(rows[wrong.argmax()])
+        raise InputError(f"{place(row)}, column {column}: {problem}.")
 
 
 def labels_by_id(table: pd.DataFrame, ids: list[str]) -> tuple[pd.DataFrame, Any]:
@@ -89,7 +252,8 @@ def labels_by_id(table: pd.DataFrame, ids: list[str]) -> tuple[pd.DataFrame, Any
         table = table.set_index("id")
     elif table.index.name is None and isinstance(table.index, pd.RangeIndex):
         raise InputError("The labels need a column 'id', or the ids as their index.")
-    table = table.set_axis(pd.Index(_ids(table.index.to_series())))
+    names = map(event_columns.stay_name, np.asarray(table.index))
+    table = table.set_axis(pd.Index(list(names)))
     for problem, found in {
         "have more than one row of labels": table.index[table.index.duplicated()],
         "have events and no row of labels": pd.Index(ids).difference(table.index),
@@ -99,31 +263,3 @@ def labels_by_id(table: pd.DataFrame, ids: list[str]) -> tuple[pd.DataFrame, Any
             raise InputError(f"{len(found)} id(s) {problem}, such as {found[0]!r}.")
     table = table.loc[ids]
     return table.drop(columns="split", errors="ignore"), table.get("split")
-
-
-def _ids(column: pd.Series) -> pd.Series:
-    # A column that once held a gap has whole numbers written as 123.0.
-    return column.astype(str).str.strip().str.replace(r"^(\d+)\.0$", r"\1", regex=True)
-
-
-def _hours(time: pd.Series, ids: pd.Series) -> pd.Series:
-    if not (types.is_datetime64_any_dtype(time) or types.is_timedelta64_dtype(time)):
-        hours = pd.to_numeric(time, errors="coerce").astype(float)
-        problem = "the time is neither hours nor a timestamp like 2024-01-31 13:00"
-        # Only year-first timestamps, since 01/02/2024 can be read in two ways.
-        if not time.iloc[:1].astype(str).str.match(r"\s*\d{4}-\d\d-").all():
-            _refuse(~np.isfinite(hours), problem)
-            return hours
-        text = time.astype(str).str.strip().str.replace(r" UTC$", "Z", regex=True)
-        time = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
-        _refuse(time.isna(), problem)
-    if types.is_datetime64_any_dtype(time):
-        time = time - time.groupby(ids.to_numpy()).transform("min")
-    return time.dt.total_seconds() / 3600
-
-
-def _refuse(wrong: pd.Series, problem: str) -> None:
-    if wrong.any():
-        place = f"{wrong.index.name or 'row'} {wrong.index[wrong.to_numpy()][0]}"
-        others = f" (and {wrong.sum() - 1} more)" if wrong.sum() > 1 else ""
-        raise InputError(f"In {place}{others} of the events, {problem}.")

@@ -6,13 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_caps.experiments.clinical.table_stays import TableStays
 from keras_caps.experiments.runs.errors import InputError
 
 
 def checked_series(
     series: Any, what: str, channels: int | None = None
-) -> list[np.ndarray]:
+) -> Sequence[np.ndarray]:
     """Each stay as finite float32 `[steps, channels]`, less its trailing padding."""
+    if isinstance(series, TableStays) and channels in (None, 2 * len(series.variables)):
+        return series
     stays = []
     for index, given in enumerate(series):
         try:
@@ -37,12 +40,33 @@ def checked_series(
     return stays
 
 
-def last_windows(series: Sequence[np.ndarray], steps: int) -> np.ndarray:
+def pick(series: Sequence[np.ndarray], rows: Any) -> Sequence[np.ndarray]:
+    """Some of the stays, without laying out any."""
+    return series[rows] if isinstance(series, TableStays) else [series[i] for i in rows]
+
+
+def last_windows(
+    series: Sequence[np.ndarray], steps: int, carried: Sequence[Sequence[int]] = ()
+) -> np.ndarray:
     """Stacks checked series as the `LastSteps` layer would crop them."""
-    windows = np.zeros((len(series), steps, series[0].shape[1]), "float32")
-    for window, stay in zip(windows, series, strict=True):
+    values, masks = np.array(carried, int).reshape(-1, 2).T
+    windows = np.zeros((len(series), steps, channel_count(series)), "float32")
+    for i, window in enumerate(windows):
+        stay = series.tail(i, steps) if isinstance(series, TableStays) else series[i]
         window[max(steps - len(stay), 0) :] = stay[-steps:]
+        if len(stay) > steps and len(masks):
+            # With no observation at all, this is the last row, which is not early.
+            latest = len(stay) - 1 - (stay[::-1, masks] > 0).argmax(axis=0)
+            early = latest < len(stay) - steps
+            for channels in (values[early], masks[early]):
+                window[0, channels] = stay[latest[early], channels]
     return windows
+
+
+def channel_count(series: Sequence[np.ndarray]) -> int:
+    if isinstance(series, TableStays):
+        return 2 * len(series.variables)
+    return series[0].shape[1]
 
 
 def predict_in_batches(

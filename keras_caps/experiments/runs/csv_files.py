@@ -1,5 +1,6 @@
 """Writes tables that are safe to open in a spreadsheet."""
 
+import csv
 import re
 from pathlib import Path
 from typing import Any
@@ -15,5 +16,17 @@ def _as_text(cell: Any) -> Any:
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Writes the columns of `table`, with a `'` before text that could be a formula."""
-    safe = table.map(_as_text).rename(columns=_as_text)
-    safe.to_csv(path, index=False, float_format="%.6g", lineterminator="\n")
+    safe, text = table.rename(columns=_as_text), list(table.columns)
+    for position, dtype in enumerate(table.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            safe.isetitem(position, table.iloc[:, position].map(_as_text))
+            text += list(table.iloc[:, position])
+    # The writer quotes only the line ending that it uses itself.
+    has_return = any("\r" in cell for cell in text if isinstance(cell, str))
+    safe.to_csv(
+        path,
+        index=False,
+        float_format="%.6g",
+        lineterminator="\n",
+        quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL,
+    )

@@ -21,6 +21,7 @@ from keras_caps.experiments.runs.run_record import (
     INSIDE,
     RECORD,
     files_inside,
+    has_written,
     owned_paths,
     partial_path,
     read_record,
@@ -245,8 +246,7 @@ class RunFolder:
             _write_json(self.path / RECORD, record | {"settings": {}})
             _erase(owned)
             return None
-        written = {name for name in record["files"] if (self.path / name).exists()}
-        if not record["finished"] and not written:
+        if not record["finished"] and not has_written(self.path, record):
             return None
         advice = "Choose another folder (--out), or replace the run (--overwrite)."
         if record["finished"] and not self._reuse:

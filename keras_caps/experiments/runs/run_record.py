@@ -1,5 +1,6 @@
 """A run's `run.json`, and which files it says that the run wrote."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -69,6 +70,10 @@ def _are_names(names: Any) -> bool:
     )
 
 
+def has_written(folder: Path, record: dict[str, Any]) -> bool:
+    return any((folder / name).exists() for name in record["files"])
+
+
 def files_inside(folder: Path, record: dict[str, Any]) -> list[str]:
     """The run's files in subfolders. Version 0.1's logs are known by their content."""
     if INSIDE in record or LOGS not in record["files"]:
@@ -94,3 +99,16 @@ def owned_paths(folder: Path, record: dict[str, Any]) -> list[Path]:
             owned += [*owned_paths(path, inner), path / RECORD]
         owned.append(path)
     return owned
+
+
+def run_that_owns(path: Path) -> Path | None:
+    """The folder of the run that `path` is a file of, if there is one."""
+    path = path.resolve()
+    for folder in path.parents:
+        if path == folder / RECORD and path.exists():
+            return folder
+        with contextlib.suppress(InputError, OSError):
+            record = read_record(folder)
+            if record and path in owned_paths(folder, record):
+                return folder
+    return None

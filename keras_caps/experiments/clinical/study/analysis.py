@@ -13,6 +13,7 @@ from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.clinical.windows import last_windows
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.summaries import SUMMARIES
 
 # The methods of `Analysis` that give a table, and the names of their files.
@@ -29,6 +30,13 @@ _AGE_BANDS = {
     "80 and over": (80, np.inf),
 }
 _INTERVAL = ["value", "low", "high"]
+
+
+def check_label_names(cohort: Cohort) -> None:
+    if taken := [name for name in cohort.label_names if name in scores.AVERAGES]:
+        raise InputError(
+            f"The report has a row {taken[0]!r} of its own. Rename that label."
+        )
 
 
 def headline_targets(cohort: Cohort) -> dict[str, Any]:
@@ -291,14 +299,11 @@ def _groups(cohort: Cohort) -> dict[str, np.ndarray]:
     """Which test stays are in each age band and of each sex."""
     mask_of = dict(cohort.continuous.values())
 
-    def last_value(stay: np.ndarray, channel: int) -> float:
-        unmeasured = channel in mask_of and not stay[:, mask_of[channel]].any()
-        return np.nan if unmeasured or not len(stay) else stay[-1, channel]
-
-    known = {
-        name: np.array([last_value(stay, channel) for stay in cohort.test.series])
-        for name, channel in cohort.demographics.items()
-    }
+    last = last_windows(cohort.test.series, 1, list(mask_of.items()))[:, 0]
+    known = {}
+    for name, channel in cohort.demographics.items():
+        is_known = last[:, mask_of[channel]] > 0 if channel in mask_of else last.any(1)
+        known[name] = np.where(is_known, last[:, channel], np.nan)
     groups = {}
     if "age" in known:
         for band, (low, high) in _AGE_BANDS.items():
