@@ -10,6 +10,7 @@ import keras
 
 from keras_caps.experiments.clinical import scores
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.earlier_runs import as_read_in, reading_setting
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.phenotyping_settings import complete
@@ -90,6 +91,7 @@ def train_phenotyping(
         InputError: If a setting or the folder cannot be used, or training diverges.
     """
     settings = complete(settings)
+    cohort = as_read_in(cohort, out, overwrite)
     recorded = run_settings(cohort, settings)
     with RunFolder(out, recorded, outputs=(MODEL, METRICS), overwrite=overwrite) as run:
         data = EncodedCohort(cohort, settings["steps"])
@@ -101,7 +103,8 @@ def train_phenotyping(
 
 def run_settings(cohort: Cohort, settings: dict[str, Any]) -> dict[str, Any]:
     """All that must be the same for a run to resume."""
-    return {"data": f"{cohort.name} ({cohort.fingerprint()})"} | settings
+    data = {"data": f"{cohort.name} ({cohort.fingerprint()})"}
+    return data | reading_setting(cohort) | settings
 
 
 def count_parameters(model: keras.Model) -> int:

@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.earlier_runs import as_read_in
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping import run_settings
 from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.clinical.study import figures, report
-from keras_caps.experiments.clinical.study.analysis import TABLES, Analysis
+from keras_caps.experiments.clinical.study.analysis import (
+    TABLES,
+    Analysis,
+    check_label_names,
+)
 from keras_caps.experiments.clinical.study.runs import Run, run_once
 from keras_caps.experiments.clinical.study.verdicts import verdicts
 from keras_caps.experiments.runs.csv_files import write_csv
@@ -80,6 +85,8 @@ def study_phenotyping(
         "resamples": resamples,
     }
     _check(models, counts, settings)
+    check_label_names(cohort)
+    cohort = as_read_in(cohort, out, overwrite)
     models = [arm for arm in ARMS if arm in models]
     if len(cohort.label_names) < 2 and "spread" in models:
         models.remove("spread")  # It compares labels with one another.
