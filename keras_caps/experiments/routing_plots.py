@@ -1,55 +1,86 @@
 """Pictures of what routing does, for any model."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from matplotlib.figure import Figure
 
+from keras_caps.layers import capsules
+from keras_caps.layers.class_capsule import ClassCapsule
+from keras_caps.layers.conv_capsule import ConvCapsule1D, ConvCapsule2D
 from keras_caps.layers.routing import IterativeRouting
 
+_CONVOLUTIONS = ConvCapsule1D, ConvCapsule2D
 
-def _iterative_routings(model: keras.Layer) -> list[IterativeRouting]:
-    layers = model._flatten_layers()
-    return [layer for layer in layers if isinstance(layer, IterativeRouting)]
+
+def _absent_children(layer: keras.Layer, inputs: Any, mask: Any) -> np.ndarray:
+    """Which children have activation 0, in the order of `layer`'s couplings."""
+    _, activation = capsules.read_capsules(inputs, mask, "float32")
+    if isinstance(layer, _CONVOLUTIONS):
+        slots = layer._window.patches(keras.ops.expand_dims(activation, -1))
+        activation = keras.ops.transpose(slots[:, 0])  # [batch * windows, children]
+    return np.asarray(keras.ops.convert_to_numpy(activation)) == 0
 
 
 def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
     """Runs `model` on a batch, and gives the couplings of each iterative routing.
 
     Returns:
-        By layer name, arrays `[batch, *grid, parents, children]`.
+        By layer name, masked arrays `[batch, *grid, parents, children]`. Children with
+        activation 0, which is what padding becomes, are masked.
     """
-    layers = _iterative_routings(model)
-    found: dict[str, np.ndarray] = {}
-    if not layers:
+    layers = list(model._flatten_layers())
+    routings = [layer for layer in layers if isinstance(layer, IterativeRouting)]
+    if not routings:
         raise ValueError(
             "Expected a model with EM, dynamic or agglomerative routing. Spectral "
             f"routing has no couplings. Received: model={model.name}"
         )
+    found: dict[str, np.ndarray] = {}
+    # The calls under way. The first is that of a routing's wrapper, if it has one.
+    calls: list[tuple[keras.Layer, Any, Any]] = []
 
-    def watch(layer: IterativeRouting) -> None:
+    def recording(layer: keras.Layer) -> Callable:
+        call = layer.call
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            given = args[0] if args else kwargs["inputs"]
+            calls.append((layer, given, kwargs.get("mask")))
+            outputs = call(*args, **kwargs)
+            calls.pop()
+            return outputs
+
+        return record
+
+    def observing(layer: IterativeRouting) -> Callable:
         def observe(couplings: Any) -> None:
             name = layer.name + "'" * sum(n.rstrip("'") == layer.name for n in found)
-            found[name] = keras.ops.convert_to_numpy(couplings)
+            values = keras.ops.convert_to_numpy(couplings)
+            absent = _absent_children(*calls[0]).reshape(*values.shape[:-2], 1, -1)
+            found[name] = np.ma.array(values, mask=absent.repeat(values.shape[-2], -2))
 
-        layer._observer = observe
+        return observe
 
-    try:
+    with contextlib.ExitStack() as undo:
         for layer in layers:
-            watch(layer)
+            if isinstance(layer, (IterativeRouting, ClassCapsule, *_CONVOLUTIONS)):
+                layer.call = recording(layer)  # type: ignore[method-assign]
+                undo.callback(delattr, layer, "call")
+        for layer in routings:
+            layer._observer = observing(layer)
+            undo.callback(setattr, layer, "_observer", None)
         model(inputs, training=False)
-    finally:
-        for layer in layers:
-            layer._observer = None
     return found
 
 
 def plot_couplings(model: keras.Layer, inputs: Any, *, example: int = 0) -> Figure:
     """Draws how strongly each child is coupled to each parent, a panel a layer.
 
-    For a convolution it draws the average over the windows.
+    A child with activation 0, such as padding, has no effect and is left blank. For a
+    convolution it draws the average over the windows in which a child is active.
 
     Args:
         model: Any model or layer that holds an iterative routing, however deeply.
@@ -86,7 +117,8 @@ def plot_pose_variations(
 
     Args:
         decoder: A model from poses, `[batch, capsules, dim]` or flattened, to images
-            `[batch, rows, columns]` with no, 1 or 3 channels and values from 0 to 1.
+            `[batch, rows, columns]` with values from 0 to 1, and no, 1 or 3 channels,
+            last or first.
         poses: One example's poses as the decoder takes them, `[capsules, dim]`.
         capsule: The capsule to vary. The others stay as they are.
         changes: What to add to a dimension: a row of the picture each.
@@ -110,6 +142,8 @@ def plot_pose_variations(
     flat = len(getattr(decoder, "input_shape", (None, None, None))) == 2
     batch = varied.reshape(len(changes) * dim, *((-1,) if flat else poses.shape))
     images = keras.ops.convert_to_numpy(decoder(batch)).astype("float32")
+    if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
+        images = np.moveaxis(images, 1, -1)
     if images.ndim not in (3, 4) or images.shape[3:] not in ((), (1,), (3,)):
         raise ValueError(
             "Expected the decoder to give images [batch, rows, columns, channels]. "
