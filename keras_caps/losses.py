@@ -6,6 +6,9 @@ import keras
 from keras import ops
 
 from keras_caps.layers.base import saveable
+from keras_caps.layers.capsules import shapes_of
+from keras_caps.layers.labels import fit_scores, present_and_absent
+from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.layers.spread_margin import SpreadMargin, restored
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor
@@ -13,28 +16,28 @@ from keras_caps.ops.backend import Tensor
 __all__ = ["MarginLoss", "SpreadLoss"]
 
 
-def _targets(labels: Tensor, scores: Tensor) -> Tensor:
-    """One number a class, from that or from class numbers."""
-    classes = scores.shape[-1]
-    if checks.shapes_agree(labels.shape, scores.shape):
-        return labels
-    if checks.shapes_agree(labels.shape, scores.shape[:-1]):
-        labels = labels[..., None]
-    if not checks.shapes_agree(labels.shape, (*scores.shape[:-1], 1)):
+def _present_and_absent(
+    loss: keras.losses.Loss, labels: Any, scores: Tensor
+) -> tuple[Tensor, Tensor]:
+    # Keras leaves a Python list as a list of scalar tensors.
+    labels = ops.convert_to_tensor(labels)
+    if not fit_scores(tuple(labels.shape), tuple(scores.shape)):
         raise ValueError(
             "Expected class numbers of shape [batch], or labels of shape [batch, "
             f"classes]. Received: y_true.shape={tuple(labels.shape)}, "
             f"y_pred.shape={tuple(scores.shape)}"
         )
-    numbers = ops.cast(ops.arange(classes), labels.dtype)
-    known = ops.cast(labels >= 0, labels.dtype)
-    return (ops.cast(labels == numbers, labels.dtype) + 1) * known - 1
+    present, absent = present_and_absent(loss, labels, scores)
+    return present + zero_or_nan(scores), absent
 
 
-def _present_and_absent(labels: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    targets = _targets(labels, scores)
-    known = ops.cast(targets >= 0, scores.dtype)
-    return targets * known, (1 - targets) * known
+def _scores(y_pred: Any) -> Tensor:
+    if len({len(x.shape) for x in keras.tree.flatten(y_pred)}) > 1:
+        raise ValueError(
+            "Expected scores of shape [batch, classes]. End the model with "
+            f"`CapsuleActivation`. Received: y_pred of shapes {shapes_of(y_pred)}"
+        )
+    return ops.convert_to_tensor(y_pred)
 
 
 @saveable
@@ -43,8 +46,10 @@ class MarginLoss(keras.losses.Loss):
 
     `y * max(0, upper - a)^2 + absent_weight * (1 - y) * max(0, a - lower)^2`
 
-    Labels are class numbers, one-hot or multi-hot. A negative label is unknown, and
-    is left out.
+    Labels are class numbers, or one number from 0 to 1 for each class: one-hot,
+    multi-hot or smoothed. With a single class, 1 is present and 0 is absent. A negative
+    label is unknown, and is left out. Any other label raises an error or, in code that
+    XLA, JAX or `torch.compile` has compiled, makes the loss NaN.
 
     Args:
         upper: The activation that a present class should reach.
@@ -82,7 +87,8 @@ class MarginLoss(keras.losses.Loss):
         self.absent_weight = checks.positive_number("absent_weight", absent_weight)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        present, absent = _present_and_absent(y_true, y_pred)
+        y_pred = _scores(y_pred)
+        present, absent = _present_and_absent(self, y_true, y_pred)
         too_low = present * ops.square(ops.relu(self.upper - y_pred))
         too_high = absent * ops.square(ops.relu(y_pred - self.lower))
         return ops.sum(too_low + self.absent_weight * too_high, axis=-1)
@@ -100,8 +106,7 @@ class MarginLoss(keras.losses.Loss):
 class SpreadLoss(keras.losses.Loss):
     """The loss of matrix capsules: `sum max(0, margin - (a_present - a_absent))^2`.
 
-    Labels are class numbers, one-hot or multi-hot. A negative label is unknown, and
-    is left out.
+    It reads labels as `MarginLoss` does. A single class needs `multi_label`.
 
     Args:
         margin: A number, or the model's `SpreadMargin` layer to anneal it.
@@ -135,14 +140,21 @@ class SpreadLoss(keras.losses.Loss):
                 "Expected `margin` to be a positive number or, to follow a schedule, "
                 f"the model's `SpreadMargin` layer. Received: margin={margin!r}"
             )
-        self.margin = margin
+        self.margin = margin if isinstance(margin, SpreadMargin) else float(margin)
         self.multi_label = checks.one_of("multi_label", multi_label, (True, False))
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        y_pred = _scores(y_pred)
+        if y_pred.shape[-1] == 1 and not self.multi_label:
+            raise ValueError(
+                "Expected two or more classes for the spread loss to compare. For one "
+                "class, pass `multi_label=True` or use `MarginLoss`. "
+                f"Received: y_pred.shape={tuple(y_pred.shape)}"
+            )
         margin = self.margin
         if isinstance(margin, SpreadMargin):
             margin = ops.cast(margin.current_margin(), y_pred.dtype)
-        present, absent = _present_and_absent(y_true, y_pred)
+        present, absent = _present_and_absent(self, y_true, y_pred)
         high = low = y_pred
         if self.multi_label:
             one = ops.ones_like(y_pred[..., :1])

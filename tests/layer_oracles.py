@@ -156,6 +156,10 @@ def pose(layer, read, pose, a):
     return [pose * a[..., None] if layer.weighted else pose]
 
 
+def from_vectors(layer, read, vectors):
+    return oracles.unit(vectors), oracles.norm(vectors)
+
+
 def flatten(layer, read, pose, a):
     return pose.reshape(a.size, -1), a.ravel()
 

@@ -4,6 +4,7 @@ from keras_caps.layers.agglomerative_routing import AgglomerativeRouting
 from keras_caps.layers.capsule_activation import CapsuleActivation
 from keras_caps.layers.capsule_dropout import CapsuleDropout
 from keras_caps.layers.capsule_pose import CapsulePose
+from keras_caps.layers.capsules_from_vectors import CapsulesFromVectors
 from keras_caps.layers.class_capsule import ClassCapsule
 from keras_caps.layers.conv_capsule import ConvCapsule1D, ConvCapsule2D
 from keras_caps.layers.dynamic_routing import DynamicRouting
@@ -35,6 +36,7 @@ __all__ = [
     "CapsuleActivation",
     "CapsuleDropout",
     "CapsulePose",
+    "CapsulesFromVectors",
     "ClassCapsule",
     "ConvCapsule1D",
     "ConvCapsule2D",

@@ -3,8 +3,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
+from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor
 
@@ -12,6 +14,9 @@ from keras_caps.ops.backend import Tensor
 @saveable
 class CapsuleActivation(Head):
     """Picks the activations of capsules: `[batch, ..., capsules]`.
+
+    Those of a lone pose are all 1, and it warns. For the lengths of squashed vectors,
+    put `CapsulesFromVectors` before it.
 
     Args:
         logits: Return their logits, between about -16 and 16, for instance to add a
@@ -30,14 +35,21 @@ class CapsuleActivation(Head):
         super().__init__(**kwargs)
         self.logits = checks.one_of("logits", logits, (True, False))
 
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        capsules.warn_if_lone(self, input_shape)
+
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        _, activation = self._read(inputs, mask)
+        pose, activation = self._read(inputs, mask)
+        if capsules.is_lone(shape := capsules.shapes_of(inputs)):
+            capsules.warn_if_lone(self, shape)
+            activation = activation + ops.sum(zero_or_nan(pose), axis=-1)
         if self.logits:
-            epsilon = keras.config.epsilon()
-            absence = 1 - activation
-            activation = ops.log(activation + epsilon) - ops.log(
-                ops.relu(absence) + epsilon
+            presence, absence = (
+                ops.log(ops.relu(x) + keras.config.epsilon())
+                for x in (activation, 1 - activation)
             )
+            activation = presence - absence
         return self._narrow(activation)[0]
 
     def compute_output_shape(self, input_shape: Any) -> tuple:

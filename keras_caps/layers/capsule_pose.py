@@ -1,5 +1,7 @@
 from typing import Any
 
+from keras import ops
+
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
 from keras_caps.ops import checks
@@ -29,7 +31,9 @@ class CapsulePose(Head):
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         pose, activation = self._read(inputs, mask)
-        return self._narrow(pose * activation[..., None] if self.weighted else pose)[0]
+        if self.weighted:
+            pose = pose * ops.expand_dims(activation, -1)
+        return self._narrow(pose)[0]
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         return self._shapes(input_shape)[0]

@@ -1,5 +1,8 @@
 """Reads a layer's input as capsules: checks their shapes and applies their mask."""
 
+import functools
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from keras import ops
@@ -12,21 +15,44 @@ Shape = tuple[Any, ...]
 _GRID_AXES = ("", "steps, ", "rows, columns, ")
 
 
-def _is_shape(value: Any) -> bool:
-    return not any(isinstance(item, tuple | list) for item in value)
+def is_lone(input_shape: Any) -> bool:
+    """Whether this is the shape of one tensor, and not of several."""
+    return isinstance(input_shape, Iterable) and not (
+        isinstance(input_shape, dict)
+        or any(isinstance(item, tuple | list | dict) for item in input_shape)
+    )
 
 
 def capsule_shapes(layer: Any, input_shape: Any) -> tuple[Shape, Shape]:
-    """The shapes of the pose and of the activation, which a lone pose implies."""
-    if not isinstance(input_shape, dict):
-        if _is_shape(input_shape):
-            return tuple(input_shape), tuple(input_shape)[:-1]
-        if len(input_shape) == 2 and all(map(_is_shape, input_shape)):
-            return tuple(input_shape[0]), tuple(input_shape[1])
+    """The shapes of the pose and of the activation, which a lone pose implies.
+
+    The couplings that a routing may return after them are passed over.
+    """
+    if is_lone(input_shape):
+        return tuple(input_shape), tuple(input_shape)[:-1]
+    if all(map(is_lone, input_shape)) and not isinstance(input_shape, dict):
+        shapes = list(map(tuple, input_shape))
+        if len(shapes) == 2 or (
+            len(shapes) == 3 and shapes_agree(shapes[2][:-1], shapes[1])
+        ):
+            return shapes[0], shapes[1]
     raise ValueError(
-        f"{type(layer).__name__} expects capsules as `(pose, activation)`, or a lone "
-        f"pose. Received: input_shape={input_shape}"
+        f"{type(layer).__name__} expects capsules as `(pose, activation)`, with or "
+        "without a routing's couplings after them, or a lone pose. "
+        f"Received: input_shape={input_shape}"
     )
+
+
+def warn_if_lone(layer: Any, input_shape: Any) -> None:
+    """For a layer that goes by the activations, which a lone pose makes all 1."""
+    if is_lone(input_shape) and not getattr(layer, "_warned_of_lone_pose", False):
+        layer._warned_of_lone_pose = True
+        warnings.warn(
+            f"{type(layer).__name__} {layer.name!r} was given a lone pose, so every "
+            "activation is 1. For squashed vectors, whose length is the activation, "
+            "put `CapsulesFromVectors` before it.",
+            stacklevel=2,
+        )
 
 
 def holds_votes(pose: Shape, activation: Shape) -> bool:
@@ -80,43 +106,56 @@ def check_unchanged(layer: Any, axes: str, built: Shape, given: Shape) -> None:
 
 
 def shapes_of(inputs: Any) -> Any:
-    def shape(x: Tensor) -> Shape:
-        return tuple(x.shape)
+    if isinstance(inputs, dict):
+        return {name: shapes_of(x) for name, x in inputs.items()}
+    if isinstance(inputs, tuple | list):
+        return list(map(shapes_of, inputs))
+    return tuple(inputs.shape)
 
-    return (
-        list(map(shape, inputs)) if isinstance(inputs, tuple | list) else shape(inputs)
-    )
+
+def _with_rank(mask: Tensor, rank: int) -> Tensor:
+    # Indexing with None would not convert to LiteRT's built-in ops.
+    for _ in range(rank - len(mask.shape)):
+        mask = ops.expand_dims(mask, -1)
+    return mask
+
+
+def _masks(mask: Any) -> list[Tensor]:
+    """Those of the pose and of the activation, as far as there are any."""
+    masks = mask[:2] if isinstance(mask, tuple | list) else [mask]
+    return [ops.cast(m, "bool") for m in masks if m is not None]
 
 
 def joint_mask(mask: Any) -> Tensor | None:
     """One mask from the pose's and the activation's, either of which may be None."""
-    masks = mask if isinstance(mask, tuple | list) else [mask]
-    # Keras gives a mask one axis less than its tensor, so the pose's is the finer.
-    return next((ops.cast(m, "bool") for m in masks if m is not None), None)
+    if not (masks := _masks(mask)):
+        return None
+    rank = max(len(m.shape) for m in masks)
+    return functools.reduce(ops.logical_and, [_with_rank(m, rank) for m in masks])
 
 
 def zero_where_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     """Replaces rather than multiplies, since padding may hold NaN."""
     if mask is None:
         return x
-    for _ in range(len(x.shape) - len(mask.shape)):
-        mask = mask[..., None]
-    return ops.where(mask, x, ops.zeros_like(x))
+    return ops.where(_with_rank(mask, len(x.shape)), x, ops.zeros_like(x))
 
 
 def read_capsules(inputs: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor]:
     """`(pose, activation)`, in which a masked capsule is all zero."""
     if isinstance(inputs, tuple | list):
-        pose, activation = (ops.cast(x, dtype) for x in inputs)
+        pose, activation = (ops.cast(x, dtype) for x in inputs[:2])
     else:
         pose = ops.cast(inputs, dtype)
-        activation = ops.ones_like(pose[..., 0])
-    mask = joint_mask(mask)
-    if holds_votes(pose.shape, activation.shape) and mask is not None:
-        if len(mask.shape) == 3:
-            mask = ops.any(mask, axis=1)
-        votes_mask = mask[:, None] if len(mask.shape) == 2 else mask
+        activation = ops.ones(ops.shape(pose)[:-1], dtype)
+    if holds_votes(pose.shape, activation.shape):
+        # A mask of the votes has an axis for the parents.
+        mask = joint_mask(
+            [ops.any(m, axis=1) if len(m.shape) == 3 else m for m in _masks(mask)]
+        )
+        votes_mask = None if mask is None else ops.expand_dims(mask, 1)
         return zero_where_masked(pose, votes_mask), zero_where_masked(activation, mask)
+    mask = joint_mask(mask)
     return zero_where_masked(pose, mask), zero_where_masked(activation, mask)
 
 

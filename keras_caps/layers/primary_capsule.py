@@ -4,6 +4,7 @@ from keras import ops
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, normal, saveable
+from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor, Tensors
 
@@ -115,7 +116,8 @@ class PrimaryCapsule(CapsuleLayer):
         self._check_input(capsules.shapes_of(inputs))
         capsules.check_unchanged(self, "features", (self._features,), inputs.shape[1:])
         x = self._wide(inputs)
-        activation = ops.sigmoid(self._network(x, self.activation_weights)[..., 0])
+        logit = ops.squeeze(self._network(x, self.activation_weights), -1)
+        activation = ops.sigmoid(logit + zero_or_nan(logit))
         return self._narrow(self._network(x, self.pose_weights), activation)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:

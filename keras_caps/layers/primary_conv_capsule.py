@@ -1,17 +1,41 @@
-from typing import Any
+from typing import Any, Self
 
+import keras
 from keras import ops
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
+from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.layers.windowed import Sizes, Windowed
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor, Tensors
 from keras_caps.ops.vectors import direction_and_length, squashed_length
+from keras_caps.ops.windows import Window
+
+
+def _convolve(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
+    batch, *grid, _ = ops.shape(x)
+    if window.padding != "valid":
+        x = ops.pad(x, [(0, 0), *map(window.margins, range(window.rank)), (0, 0)])
+    x = ops.conv(
+        x,
+        kernel,
+        strides=window.strides,
+        data_format="channels_last",
+        dilation_rate=window.dilation_rate,
+    )
+    # TensorFlow on a CPU gives an empty batch the shape of the input.
+    return ops.reshape(x, (batch, *window.output_grid(grid), kernel.shape[-1]))
 
 
 class _PrimaryConvCapsule(Windowed):
-    _arguments = ("num_capsules", "capsule_dim", "activation", *Windowed._arguments)
+    _arguments = (
+        "num_capsules",
+        "capsule_dim",
+        "activation",
+        "data_format",
+        *Windowed._arguments,
+    )
 
     def __init__(
         self,
@@ -21,6 +45,7 @@ class _PrimaryConvCapsule(Windowed):
         *,
         strides: Sizes = 1,
         padding: str = "valid",
+        data_format: str | None = None,
         dilation_rate: Sizes = 1,
         activation: str = "sigmoid",
         kernel_initializer: Any = "glorot_uniform",
@@ -35,6 +60,11 @@ class _PrimaryConvCapsule(Windowed):
         self.num_capsules = checks.positive_int("num_capsules", num_capsules)
         self.capsule_dim = checks.positive_int("capsule_dim", capsule_dim)
         self.activation = checks.one_of("activation", activation, ("sigmoid", "squash"))
+        self.data_format = checks.one_of(
+            "data_format",
+            keras.config.image_data_format() if data_format is None else data_format,
+            ("channels_last", "channels_first"),
+        )
         if max(self.strides) > 1 and max(self.dilation_rate) > 1:
             raise ValueError(
                 "Expected either `strides` or `dilation_rate` to be 1, as in Keras's "
@@ -50,62 +80,82 @@ class _PrimaryConvCapsule(Windowed):
 
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)
+        channels = self._channels_last(input_shape)[-1]
         size = self.capsule_dim + (self.activation == "sigmoid")
         filters = self.num_capsules * size
         self.kernel = self._add_weight_of(
-            "kernel", "kernel", (*self.kernel_size, input_shape[-1], filters)
+            "kernel", "kernel", (*self.kernel_size, channels, filters)
         )
         self.bias = self._add_weight_of("bias", "bias", (filters,))
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensors:
         self.compute_output_shape(capsules.shapes_of(inputs))
+        mask = capsules.joint_mask(mask)
+        if self.data_format == "channels_first":
+            if mask is not None:
+                raise ValueError(
+                    f"{type(self).__name__} expects no mask with channels first, since "
+                    "Keras masks along the last axis. For channels that are last, pass "
+                    f"`data_format='channels_last'`. Received: mask.shape={mask.shape}"
+                )
+            inputs = ops.moveaxis(inputs, 1, -1)
         capsules.check_unchanged(
             self, "channels", self.kernel.shape[-2:-1], inputs.shape[-1:]
         )
-        mask = capsules.joint_mask(mask)
         x, kernel = self._narrow(inputs, self.kernel)
         x = capsules.zero_where_masked(x, mask)
-        if self.padding != "valid":
-            margins = map(self._window.margins, range(self._rank))
-            x = ops.pad(x, [(0, 0), *margins, (0, 0)])
-        x = ops.conv(
-            x,
-            kernel,
-            strides=tuple(self.strides),
-            data_format="channels_last",
-            dilation_rate=tuple(self.dilation_rate),
-        )
+        x = _convolve(x, kernel, self._window)
         x = self._wide(x) + self._wide(self.bias)
         size = self.bias.shape[0] // self.num_capsules
         x = ops.reshape(x, (*ops.shape(x)[:-1], self.num_capsules, size))
         if self.activation == "sigmoid":
-            pose, activation = x[..., :-1], ops.sigmoid(x[..., -1])
+            pose, logit = ops.split(x, [self.capsule_dim], axis=-1)
+            activation = ops.sigmoid(logit + zero_or_nan(logit))
         else:
-            pose, length = direction_and_length(x, -1)
-            activation = squashed_length(length[..., 0])
+            # 1 unless a vector is too long to square. It squashes to length 1 anyway.
+            scale = 1 + ops.sum(ops.abs(x) * 1e-12, axis=-1, keepdims=True)
+            pose, length = direction_and_length(x / ops.stop_gradient(scale), -1)
+            activation = squashed_length(length)
+        activation = ops.squeeze(activation, -1)
         if mask is not None:
-            activation = activation * self._present(mask, ops.shape(activation))
+            activation = activation * self._present(mask)
         return self._narrow(pose, activation)
 
-    def _present(self, mask: Tensor, shape: tuple) -> Tensor:
+    def _present(self, mask: Tensor) -> Tensor:
         """1 for the windows that there would be without the masked positions."""
-        slots = self._window.patches(self._wide(mask)[..., None, None])[:, 0]
-        if self.padding == "valid":
-            return ops.reshape(ops.min(slots, axis=0), (*shape[:-1], 1))
-        # With padding, a window belongs to the position that it is anchored on.
-        anchors = tuple(slice(None, None, stride) for stride in self.strides)
-        return self._wide(mask)[(slice(None), *anchors)][..., None]
+        masked = 1 - ops.expand_dims(self._wide(mask), -1)
+        window = self._window
+        if self.padding != "valid":
+            # With padding, a window belongs to the position that it is anchored on.
+            ones = (1,) * self._rank
+            window = Window(ones, window.strides, ones, "valid")
+        kernel = ops.ones((*window.kernel_size, 1, 1), masked.dtype)
+        return self._wide(_convolve(masked, kernel, window) < 0.5)
+
+    def _channels_last(self, input_shape: Any) -> capsules.Shape:
+        """Checks the feature map's shape, and gives it with the channels last."""
+        first = self.data_format == "channels_first"
+        if capsules.is_lone(input_shape) and len(input_shape) == self._rank + 2:
+            batch, *axes = input_shape
+            channels = axes.pop(0 if first else -1)
+            if isinstance(channels, int):
+                return batch, *axes, channels
+        grid = "steps" if self._rank == 1 else "rows, columns"
+        names = f"channels, {grid}" if first else f"{grid}, channels"
+        raise ValueError(
+            f"{type(self).__name__} expects a feature map of shape [batch, {names}], "
+            f"for data_format={self.data_format!r}. Received: input_shape={input_shape}"
+        )
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
-        if len(input_shape) != self._rank + 2 or not isinstance(input_shape[-1], int):
-            grid = "steps" if self._rank == 1 else "rows, columns"
-            raise ValueError(
-                f"{type(self).__name__} expects a feature map of shape [batch, {grid}, "
-                f"channels]. Received: input_shape={input_shape}"
-            )
-        grid_shape = self._output_grid(tuple(input_shape[1:-1]))
+        grid_shape = self._output_grid(self._channels_last(input_shape)[1:-1])
         shape = input_shape[0], *grid_shape, self.num_capsules
         return (*shape, self.capsule_dim), shape
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        # A file without a format has its channels last, whatever the global setting.
+        return super().from_config({"data_format": "channels_last", **config})
 
 
 @saveable
@@ -115,7 +165,7 @@ class PrimaryConvCapsule1D(_PrimaryConvCapsule):
     It takes the arguments of `PrimaryConvCapsule2D`, and `padding="causal"` too.
 
     Input shape:
-        `[batch, steps, channels]`.
+        `[batch, steps, channels]`, or with channels first `[batch, channels, steps]`.
 
     Output shape:
         Capsules `[batch, new_steps, types, dim]` and `[batch, new_steps, types]`.
@@ -141,6 +191,10 @@ class PrimaryConvCapsule2D(_PrimaryConvCapsule):
         kernel_size: The size of the convolution's window.
         strides: The distance between windows.
         padding: `"valid"` or `"same"`, as for `ConvCapsule2D`.
+        data_format: Where the input has its channels: `"channels_last"`, or
+            `"channels_first"`, which takes no mask. The default is
+            `keras.config.image_data_format()`, as for Keras's convolutions. The
+            capsules have the same axes either way.
         dilation_rate: The distance between a window's positions.
         activation: `"sigmoid"` gives each capsule a channel for its activation, as
             matrix capsules do. `"squash"` splits a squashed vector into its direction
@@ -153,7 +207,8 @@ class PrimaryConvCapsule2D(_PrimaryConvCapsule):
         bias_constraint: For the bias.
 
     Input shape:
-        `[batch, rows, columns, channels]`.
+        `[batch, rows, columns, channels]`, or with channels first
+        `[batch, channels, rows, columns]`.
 
     Output shape:
         Capsules `[batch, new_rows, new_columns, types, dim]` and their activations.

@@ -4,7 +4,8 @@ from keras import ops
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
-from keras_caps.ops import checks
+from keras_caps.layers.labels import fit_scores, present_and_absent
+from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops.backend import Tensor
 from keras_caps.ops.vectors import first_maximum
 
@@ -14,11 +15,14 @@ class SelectCapsule(CapsuleLayer):
     """Keeps one capsule for a reconstruction decoder, and zeroes the rest.
 
     In training it keeps that of the label. At inference, or without labels, it keeps
-    the most active.
+    the most active. Those of a lone pose are all equally active, and it warns. For
+    squashed vectors, put `CapsulesFromVectors` before it.
 
     Call arguments:
         inputs: Capsules `[batch, capsules, dim]` and `[batch, capsules]`.
-        labels: Class numbers `[batch]` or `[batch, 1]`, or one-hot `[batch, capsules]`.
+        labels: Class numbers `[batch]` or `[batch, 1]`, or one-hot or multi-hot
+            `[batch, capsules]`, read as `losses.MarginLoss` reads them. So a single
+            capsule is kept for label 1 and not for 0, and an unknown label keeps none.
 
     Output shape:
         `[batch, capsules * dim]`: each pose times its activation, or zero.
@@ -33,6 +37,7 @@ class SelectCapsule(CapsuleLayer):
 
     def build(self, inputs_shape: Any, labels_shape: Any = None) -> None:
         self.compute_output_shape(inputs_shape, labels_shape)
+        capsules.warn_if_lone(self, inputs_shape)
 
     def call(
         self,
@@ -42,20 +47,25 @@ class SelectCapsule(CapsuleLayer):
         mask: Any = None,
         training: bool | None = None,
     ) -> Tensor:
-        # Keras names the mask after its argument once there are two tensor arguments.
-        _, width = self.compute_output_shape(
-            capsules.shapes_of(inputs), None if labels is None else tuple(labels.shape)
+        if labels is not None:
+            labels = ops.convert_to_tensor(labels)
+        shapes = capsules.shapes_of(inputs)
+        batch, width = self.compute_output_shape(
+            shapes, None if labels is None else tuple(labels.shape)
         )
+        capsules.warn_if_lone(self, shapes)
+        # Keras names the mask after its argument once there are two tensor arguments.
         pose, activation = capsules.read_capsules(
             inputs, mask if inputs_mask is None else inputs_mask, self._wide_dtype
         )
-        count = pose.shape[1]
-        if labels is None or not training:
-            labels = first_maximum(activation)
-        elif len(labels.shape) == 1 or labels.shape[1] != count or count == 1:
-            numbers = ops.reshape(ops.cast(labels, "int32"), (-1, 1))
-            labels = numbers * (count > 1) == ops.arange(count, dtype="int32")
-        kept = pose * (activation * ops.cast(labels, activation.dtype))[..., None]
+        if labels is not None and training:
+            chosen, _ = present_and_absent(self, labels, activation)
+        elif batch == 0:  # Keras takes no maximum of an empty tensor.
+            chosen = activation
+        else:
+            doubt = ops.sum(zero_or_nan(activation), axis=-1, keepdims=True)
+            chosen = first_maximum(activation) + doubt
+        kept = pose * ops.expand_dims(activation * chosen, -1)
         return self._narrow(ops.reshape(kept, (-1, width)))[0]
 
     def compute_output_shape(
@@ -67,9 +77,8 @@ class SelectCapsule(CapsuleLayer):
                 "SelectCapsule expects a known number of capsules. "
                 f"Received: input_shape={inputs_shape}"
             )
-        forms = (batch,), (batch, 1), (batch, count)
-        if labels_shape is not None and not any(
-            checks.shapes_agree(labels_shape, form) for form in forms
+        if labels_shape is not None and not (
+            capsules.is_lone(labels_shape) and fit_scores(labels_shape, (batch, count))
         ):
             raise ValueError(
                 f"SelectCapsule expects labels of shape [batch] or [batch, {count}]. "

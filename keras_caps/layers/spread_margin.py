@@ -4,7 +4,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_caps.layers import annealing
+from keras_caps.layers import annealing, capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
 from keras_caps.ops.backend import Tensor
 
@@ -44,15 +44,22 @@ class SpreadMargin(CapsuleLayer):
         self.margin = annealing.check_annealed("margin", margin)
 
     def build(self, input_shape: Any) -> None:
+        self.compute_output_shape(input_shape)
         self.step = annealing.add_step_counter(self)
 
     def current_margin(self) -> Tensor:
         """The margin of the latest training step."""
+        if not self.built:
+            raise ValueError(
+                "Expected the loss's `SpreadMargin` to be the model's last layer, "
+                f"where it counts the steps. Received: {self.name!r}, in no model"
+            )
         # The loss runs after the layer, which has then already counted the step.
         latest = ops.maximum(ops.convert_to_tensor(self.step) - 1, 0)
         return annealing.value_at(self.margin, latest, self._wide_dtype)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        self.compute_output_shape(capsules.shapes_of(inputs))
         annealing.advance(self, self.margin, training)
         return self._narrow(inputs)[0]
 
@@ -66,4 +73,9 @@ class SpreadMargin(CapsuleLayer):
         return layer
 
     def compute_output_shape(self, input_shape: Any) -> Any:
+        if not capsules.is_lone(input_shape):
+            raise ValueError(
+                "SpreadMargin expects one tensor of scores. Put `CapsuleActivation` "
+                f"before it. Received: input_shape={input_shape}"
+            )
         return input_shape

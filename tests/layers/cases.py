@@ -182,6 +182,9 @@ CASES = {
         of(kc.CapsuleActivation, logits=True), DENSE, np_layers.activation, **PLAIN
     ),
     "pose": Case(of(kc.CapsulePose, weighted=True), GRID, np_layers.pose, **PLAIN),
+    "from-vectors": Case(
+        kc.CapsulesFromVectors, GRID[:1], np_layers.from_vectors, **PLAIN
+    ),
     "dropout": Case(of(kc.CapsuleDropout, 0.1), DENSE, np_layers.unchanged, **PLAIN),
     "flatten": Case(kc.FlattenCapsules, GRID, np_layers.flatten, **PLAIN),
     "select": Case(kc.SelectCapsule, DENSE, np_layers.select, **PLAIN),

@@ -188,7 +188,9 @@ def test_wrong_shapes_are_explained(case):
     if isinstance(case.make(), keras_caps.SpreadMargin):
         pytest.skip("passes on a tensor of any shape")
     good = case.inputs()
-    if len(good) == 1:
+    if isinstance(case.make(), keras_caps.CapsulesFromVectors):
+        bad = [[np.ones((3, 4), "float32")], [good[0], good[0][..., 0]]]
+    elif len(good) == 1:
         bad = [[good[0][..., None]], [good[0], good[0]]]
     else:
         bad = [
