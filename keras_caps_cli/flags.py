@@ -1,36 +1,37 @@
 """Flag types, and the flags that every training job has."""
 
 import argparse
+import contextlib
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-ROUTINGS = ("spectral", "em", "dynamic", "agglomerative")
-
-
-def positive_int(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0: {text!r}")
-    return int(text)
+from keras_caps.settings import COUNT, POSITIVE, SEED, Numbers, routings_with
 
 
-def positive_float(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number above 0: {text!r}")
+def number_in(allowed: Numbers) -> Callable[[str], Any]:
+    """A flag's type."""
+
+    def number(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            value = int(text) if allowed.whole else float(text)
+            if value in allowed:
+                return value
+        raise argparse.ArgumentTypeError(f"expected {allowed}: {text!r}")
+
     return number
 
 
-def seed_number(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) >= 2**31:
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number from 0 to {2**31 - 1}: {text!r}"
+positive_int, positive_float = number_in(COUNT), number_in(POSITIVE)
+
+
+class _OneDeviceEach(argparse._StoreTrueAction):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.error(
+            "--all-devices is not for a search, which is faster with a trial on each "
+            "GPU: give --workers their number"
         )
-    return int(text)
 
 
 def add_run_flags(
@@ -51,19 +52,24 @@ def add_run_flags(
         "--overwrite", action="store_true", help="replace the run in --out"
     )
     group.add_argument(
-        "--seed", type=seed_number, default=0, metavar="N", help="(default: 0)"
+        "--seed",
+        type=number_in(SEED.range),
+        default=SEED.default,
+        metavar="N",
+        help="(default: %(default)s)",
     )
     group.add_argument(
         "--mixed-precision",
         action="store_true",
         help="compute in float16 on a GPU and in bfloat16 on a CPU",
     )
-    if devices:
-        group.add_argument(
-            "--all-devices",
-            action="store_true",
-            help="split each batch over all of this machine's GPUs",
-        )
+    group.add_argument(
+        "--all-devices",
+        action="store_true" if devices else _OneDeviceEach,
+        help="split each batch over all of this machine's GPUs"
+        if devices
+        else "refused: see --workers",
+    )
     group.add_argument(
         "--settings",
         type=Path,
@@ -88,7 +94,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     # Going through the parser gives the file's values the same checks as typed ones.
     actions = {action.dest: action for action in parser._actions}
     words: list[str] = []
-    for name, value in settings.items():
+    for name, value in _without_replaced_routing(settings, flags, argv).items():
         if name not in vars(flags):
             parser.error(f"{flags.settings} sets {name!r}, which is not a flag here")
         if name in ("overwrite", "out", "settings"):
@@ -105,3 +111,18 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         elif value is not None:
             words.append(f"{flag}={value}")
     return parser.parse_args([*words, *argv])
+
+
+def _without_replaced_routing(
+    settings: dict[str, Any], flags: argparse.Namespace, argv: Sequence[str]
+) -> dict[str, Any]:
+    """A routing that is typed replaces the file's, with the settings of its own."""
+    typed = {word.partition("=")[0] for word in argv}
+    for choice in "model", "routing":
+        if f"--{choice}" in typed and choice in settings:
+            return {
+                name: value
+                for name, value in settings.items()
+                if not (users := routings_with(name)) or getattr(flags, choice) in users
+            }
+    return settings

@@ -1,65 +1,55 @@
-"""The flags that set a network and its training. A name means the same in every job.
-
-Each is named as the library's keyword. The library checks the ranges that the types
-do not.
-"""
+"""A flag for each of a task's settings, named as the library's keyword."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from keras_caps_cli.flags import positive_float, positive_int
-
-# A setting's type, or its choices, and its meaning.
-_SETTINGS: dict[str, tuple[Any, str]] = {
-    "epochs": (positive_int, "the most epochs to train for"),
-    "batch_size": (positive_int, "examples in a batch"),
-    "learning_rate": (positive_float, "Adam's highest rate"),
-    "weight_decay": (float, "decoupled, as in AdamW"),
-    "average_epochs": (float, "the horizon of weight averaging; 0 for none"),
-    "primary_weight": (positive_float, "the loss weight of PhysioNet's death"),
-    "shift": (int, "move each training image by up to this many pixels"),
-    "steps": (positive_int, "how many of a stay's last hours are read"),
-    "filters": (positive_int, "the width of the convolutions or GRU layers"),
-    "features": (positive_int, "the features that capsules are made from"),
-    "input_dropout": (float, "of the summaries; channels get half of it"),
-    "dropout": (float, "the share of features dropped in training"),
-    "primary_capsules": (positive_int, "the number of primary capsules"),
-    "capsule_types": (positive_int, "primary capsules at each position"),
-    "primary_dim": (positive_int, "the size of a primary capsule"),
-    "hidden_capsules": (int, "the size of a further routing layer; 0 for none"),
-    "capsule_dim": (positive_int, "the size of a hidden or output capsule"),
-    "capsule_dropout": (float, "the share of child capsules dropped in training"),
-    "transform": (("residual", "linear", "matrix"), "how votes are made"),
-    "iterations": (positive_int, "of EM, dynamic and agglomerative routing"),
-    "kl_weight": (positive_float, "of dynamic routing"),
-    "temperature": (positive_float, "of agglomerative routing"),
-    "temperature_start": (positive_float, "anneal the temperature from this value"),
-    "cooling": (positive_float, "the first iteration's temperature over the last's"),
-    "eta_start": (positive_float, "spectral routing's eta at the first batch"),
-    "eta_end": (positive_float, "its final value"),
-    "eta_steps": (positive_int, "the batches from one to the other"),
-}
+from keras_caps.settings import SWITCH, Numbers, Setting, Task
+from keras_caps_cli.flags import number_in
 
 
 def add_setting_flags(
-    parser: argparse.ArgumentParser, title: str, defaults: Mapping[str, Any]
-) -> "argparse._ArgumentGroup":
-    """`defaults` is what --help shows for each setting. A flag not given is None."""
-    group = parser.add_argument_group(title)
-    for name, default in defaults.items():
-        kind, meaning = _SETTINGS[name]
-        metavar = "N" if kind in (int, positive_int) else "X"
-        checks: dict[str, Any] = (
-            {"type": kind, "metavar": metavar} if callable(kind) else {"choices": kind}
-        )
-        shown = "" if default is None else f" (default: {default})"
-        group.add_argument(
-            f"--{name.replace('_', '-')}", help=meaning + shown, **checks
-        )
-    return group
+    parser: argparse.ArgumentParser, task: Task, without: Collection[str] = ()
+) -> None:
+    """A number that is not given is None. `--seed` is among the run's flags."""
+    for title, settings in ("the network", task.network), ("training", task.training):
+        group = parser.add_argument_group(title)
+        for setting in settings:
+            if setting.name not in (*without, "seed"):
+                flag, options = _flag(setting, task)
+                group.add_argument(flag, dest=setting.name, **options)
 
 
-def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    values = {name: getattr(flags, name) for name in names}
+def given(
+    flags: argparse.Namespace, task: Task, without: Collection[str] = ()
+) -> dict[str, Any]:
+    values = {n: getattr(flags, n) for n in task.settings if n not in without}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _flag(setting: Setting, task: Task) -> tuple[str, dict[str, Any]]:
+    name, allowed = setting.name.replace("_", "-"), setting.range
+    if allowed is SWITCH:
+        prefix, action = (
+            ("no-", "store_false") if setting.default else ("", "store_true")
+        )
+        return f"--{prefix}{name}", {"action": action, "help": setting.help}
+    options: dict[str, Any] = {"help": setting.help + _shown_default(setting, task)}
+    if isinstance(allowed, Numbers):
+        options |= {
+            "type": number_in(allowed),
+            "metavar": "N" if allowed.whole else "X",
+        }
+    else:
+        options |= {"choices": allowed, "default": task.defaults()[setting.name]}
+    return f"--{name}", options
+
+
+def _shown_default(setting: Setting, task: Task) -> str:
+    presets = {key: values.get(setting.name) for key, values in task.presets.items()}
+    parts = [] if setting.default is None else [str(setting.default)]
+    parts += [
+        f"{k}: {v}" for k, v in {**setting.by, **presets}.items() if v is not None
+    ]
+    shown = setting.shown or "; ".join(parts)
+    return f" (default: {shown})" if shown else ""

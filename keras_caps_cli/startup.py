@@ -1,12 +1,14 @@
 """Loads the backend quietly, and sets it up for the machine's devices."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -62,17 +64,22 @@ def on_all_devices() -> Iterator[int]:
     import keras
 
     if keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
-        found = tf.config.list_logical_devices
-        strategy = tf.distribute.MirroredStrategy(found("GPU") or found("CPU"))
-        with strategy.scope():
-            yield strategy.num_replicas_in_sync
+        with _mirrored().scope():
+            yield _mirrored().num_replicas_in_sync
     elif keras.backend.backend() == "jax":
         with keras.distribution.DataParallel().scope():
             yield len(keras.distribution.list_devices())
     else:
         raise SystemExit("error: --all-devices needs the TensorFlow or JAX backend.")
+
+
+@functools.cache
+def _mirrored() -> Any:
+    """One a process, since a second one's collective ops would clash with its own."""
+    import tensorflow as tf
+
+    found = tf.config.list_logical_devices
+    return tf.distribute.MirroredStrategy(found("GPU") or found("CPU"))
 
 
 def _one_line(message: Warning | str, *_: object, **__: object) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A part may import those before it.
-ORDER = ["ops", "layers", "losses", "models", "experiments", "tuning"]
+ORDER = ["settings", "ops", "layers", "losses", "models", "experiments", "tuning"]
 OWN = ("keras_caps", "keras_caps_cli", "tfds_builders", "benchmarks", "tests")
 
 
@@ -37,6 +37,8 @@ def test_the_library_imports_one_way(part):
     folder = ROOT / "keras_caps"
     paths = [*folder.glob(f"{part}/**/*.py"), *folder.glob(f"{part}.py")]
     allowed = tuple(f"keras_caps.{name}." for name in ORDER[: ORDER.index(part) + 1])
+    if part == "experiments":
+        allowed += ("tfds_builders.",)
     assert wrong_imports(paths, allowed) == []
 
 
@@ -62,4 +64,5 @@ def test_importing_the_library_adds_nothing_to_keras_and_numpy():
 
 def test_reading_the_flags_loads_no_package():
     code = "from keras_caps_cli.main import *\n[job_parser(name) for name in JOBS]"
-    assert new_modules("", code) == {"keras_caps_cli"}
+    code += "\nassert 'keras_caps' not in sys.modules"
+    assert new_modules("", code) == {"keras_caps_cli", "keras_caps"}  # its settings

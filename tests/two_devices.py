@@ -1,25 +1,15 @@
 """Trains each routing on one virtual device and on two. Run in a fresh process."""
 
 import contextlib
-import os
 
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
-)
+from tests import virtual_devices  # noqa: F401  (before Keras starts)
 
+# isort: split
 import keras
 import numpy as np
 
 import keras_caps as kc
 from keras_caps_cli.startup import on_all_devices
-
-if keras.backend.backend() == "tensorflow":
-    import tensorflow as tf
-
-    halves = [tf.config.LogicalDeviceConfiguration()] * 2
-    tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices()[0], halves
-    )
 
 random = np.random.default_rng(0)
 poses, labels = np.float32(random.normal(size=(24, 6, 4))), np.arange(24) % 3

@@ -1,10 +1,12 @@
 """Training runs, statistics, plots and reports."""
 
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.datasets import load_cohort
 from keras_caps.experiments.clinical.phenotyping import train_phenotyping
 from keras_caps.experiments.clinical.prediction import predict_labels, predict_poses
 from keras_caps.experiments.clinical.study.plan import study_phenotyping
 from keras_caps.experiments.images.classification import train_image_classifier
+from keras_caps.experiments.images.datasets import load_images, load_shapes
 from keras_caps.experiments.routing_plots import plot_couplings, plot_pose_variations
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.shapes.grouping import train_grouping
@@ -18,6 +20,9 @@ __all__ = [
     "train_image_classifier",
     "Cohort",
     "InputError",
+    "load_cohort",
+    "load_images",
+    "load_shapes",
     "predict_labels",
     "predict_poses",
     "study_phenotyping",

@@ -1,5 +1,7 @@
 """The layers. Each is also a name of `keras_caps` itself."""
 
+import pkgutil
+
 from keras_caps.layers.agglomerative_routing import AgglomerativeRouting
 from keras_caps.layers.capsule_activation import CapsuleActivation
 from keras_caps.layers.capsule_dropout import CapsuleDropout
@@ -22,12 +24,10 @@ from keras_caps.layers.routing import Routing
 from keras_caps.layers.select_capsule import SelectCapsule
 from keras_caps.layers.spectral_capsule import SpectralCapsule
 from keras_caps.layers.spread_margin import SpreadMargin
+from keras_caps.settings import ALGORITHMS
 
 ROUTINGS: dict[str, type[Routing]] = {
-    "spectral": SpectralCapsule,
-    "em": EMRouting,
-    "dynamic": DynamicRouting,
-    "agglomerative": AgglomerativeRouting,
+    name: pkgutil.resolve_name(entry.layer) for name, entry in ALGORITHMS.items()
 }
 
 __all__ = [

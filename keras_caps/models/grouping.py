@@ -14,13 +14,14 @@ from keras_caps.layers import (
 )
 from keras_caps.layers.base import saveable
 from keras_caps.models.banded_conv import BandedConv2D
+from keras_caps.models.channels_last import channels_last
 from keras_caps.models.occlusion import Occlusion
 from keras_caps.models.stamp import Stamp
 from keras_caps.ops import checks
 from keras_caps.ops.backend import Tensor
+from keras_caps.settings import SHAPES
 
 SIDE = 28
-NETWORKS = ("small", "capsnet")
 
 
 @saveable
@@ -30,6 +31,7 @@ def reconstruction_distance(images: Tensor, reconstructions: Tensor) -> Tensor:
     return ops.sqrt(squared + 1e-6)
 
 
+@channels_last()
 def grouping_network(
     routing: Routing, *, network: str = "small", primary_dim: int | None = None
 ) -> keras.Model:
@@ -53,7 +55,8 @@ def grouping_network(
     >>> tuple(model(np.zeros((2, 28, 28, 1)))["groups"].shape)
     (2, 28, 28, 4)
     """
-    checks.one_of("network", network, NETWORKS)
+    checks.one_of("network", network, SHAPES.settings["network"].range)
+    primary_dim = primary_dim or SHAPES.settings["primary_dim"].default_for(network)
     images = keras.Input((SIDE, SIDE, 1), name="image")
     draw = _small if network == "small" else _capsnet
     logits, activation = draw(images, routing, primary_dim)
@@ -75,14 +78,14 @@ def grouping_network(
     )
 
 
-def _small(images: Any, routing: Routing, primary_dim: int | None) -> Any:
+def _small(images: Any, routing: Routing, primary_dim: int) -> Any:
     # Detectors as large as a shape, at every place where one can be centred.
     x = layers.ZeroPadding2D((2, 4))(images)
     x = BandedConv2D(32, (9, 13), activation="relu")(x)
     # One capsule for each 4x4 cell. Reshaping is cheaper than a strided convolution.
     x = layers.Permute((1, 3, 2, 4))(layers.Reshape((6, 4, 6, -1))(x))
     x = layers.Reshape((6, 6, -1))(x)
-    primary = PrimaryConvCapsule2D(1, primary_dim or 16, activation="squash")
+    primary = PrimaryConvCapsule2D(1, primary_dim, activation="squash")
     capsules = routing(FlattenCapsules()(primary(x)))
 
     x = layers.Rescaling(4.0)(CapsulePose()(capsules))
@@ -96,11 +99,9 @@ def _small(images: Any, routing: Routing, primary_dim: int | None) -> Any:
     return logits, activation
 
 
-def _capsnet(images: Any, routing: Routing, primary_dim: int | None) -> Any:
+def _capsnet(images: Any, routing: Routing, primary_dim: int) -> Any:
     x = layers.Conv2D(256, 9, activation="relu")(images)
-    primary = PrimaryConvCapsule2D(
-        32, primary_dim or 8, 9, strides=2, activation="squash"
-    )
+    primary = PrimaryConvCapsule2D(32, primary_dim, 9, strides=2, activation="squash")
     capsules = routing(FlattenCapsules()(primary(x)))
     x = layers.Rescaling(4.0)(CapsulePose()(capsules))
     for units in (512, 1024):

@@ -18,15 +18,12 @@ from keras_caps.layers import (
     Routing,
     SelectCapsule,
 )
+from keras_caps.models.channels_last import channels_last
 from keras_caps.ops import checks
+from keras_caps.settings import IMAGES
 
-NETWORKS = ("small", "plain", "capsnet", "matrix")
 # The names of layers that other code looks up.
 CAPSULES, DECODER = "class_capsules", "decoder"
-
-
-def default_routing(network: str) -> str:
-    return "em" if network == "matrix" else "dynamic"
 
 
 def image_network(
@@ -43,7 +40,7 @@ def image_network(
     """Builds a model from pixels of 0 to 255 to a score from 0 to 1 for each class.
 
     Args:
-        image_shape: `[rows, columns, channels]`.
+        image_shape: `[rows, columns, channels]`, whatever Keras's image data format.
         classes: The number of classes.
         network: `"capsnet"` is that of Sabour et al. and `"matrix"` that of Hinton et
             al., in its smaller widths. `"small"` trains on a CPU, and `"plain"` is the
@@ -61,45 +58,55 @@ def image_network(
     >>> keras_caps.models.image_network((28, 28, 1), 10, routing="em").output_shape
     (None, 10)
     """
-    checks.one_of("network", network, NETWORKS)
-    routing = routing or default_routing(network)
+    checks.one_of("network", network, IMAGES.settings["network"].range)
+    if network == "plain" and (routing or routing_options):
+        raise ValueError("The plain network has no routing to choose or set.")
+    is_first = keras.config.image_data_format() == "channels_first"
+    if is_first and image_shape[0] < min(image_shape[1:]):
+        raise ValueError(
+            "`image_shape` must be `[rows, columns, channels]`, also when Keras's "
+            f"image data format is channels_first. Received: {image_shape=}"
+        )
+    routing = routing or IMAGES.settings["routing"].default_for(network)
     checks.one_of("routing", routing, ROUTINGS)
-    routing_options.setdefault(
-        "transform", "matrix" if network == "matrix" else "linear"
-    )
-
-    if routing == "agglomerative":
-        # The layer's defaults make the hard choices that grouping needs.
-        routing_options = {"iterations": 3, "temperature": 3.0} | routing_options
+    for name, setting in IMAGES.settings.items():
+        default = setting.default_for(network, routing)
+        if default is not None and (name == "transform" or routing in setting.by):
+            routing_options.setdefault(name, default)
+    types = capsule_types or IMAGES.settings["capsule_types"].default_for(network)
 
     def route(count: int, name: str | None = None) -> Routing:
         return ROUTINGS[routing](count, capsule_dim, name=name, **routing_options)
 
     images = keras.Input(tuple(image_shape), name="image")
     x = layers.Rescaling(1 / 255)(images)
-    types = capsule_types or {"capsnet": 32, "matrix": 8}.get(network, 4)
-    if network == "plain":
-        scores = _plain_head(
-            _small_stem(x), types, capsule_dim, capsule_dropout, classes
-        )
-        return keras.Model(images, scores, name=network)
+    with channels_last():
+        if network == "plain":
+            x = _plain_head(
+                _small_stem(x), types, capsule_dim, capsule_dropout, classes
+            )
+            return keras.Model(images, x, name=network)
 
-    if network == "matrix":
-        x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
-        x = CapsuleDropout(capsule_dropout)(PrimaryConvCapsule2D(types, capsule_dim)(x))
-        capsules = _matrix_layers(x, route, classes)
-    else:
-        if network == "capsnet":
-            x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
+        if network == "matrix":
+            x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
+            x = CapsuleDropout(capsule_dropout)(
+                PrimaryConvCapsule2D(types, capsule_dim)(x)
+            )
+            capsules = _matrix_layers(x, route, classes)
         else:
-            x, dim, size = _small_stem(x), 16, 3
-        # EM and agglomerative routing need the votes' scale to be free.
-        activation = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
-        x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=activation)(x)
-        x = CapsuleDropout(capsule_dropout)(FlattenCapsules()(x))
-        capsules = route(classes, CAPSULES)(x)
-    scores = CapsuleActivation(dtype="float32")(capsules)
-    return keras.Model(images, scores, name=network)
+            if network == "capsnet":
+                x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
+            else:
+                x, dim, size = _small_stem(x), 16, 3
+            # EM and agglomerative routing need the votes' scale to be free.
+            activation = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
+            x = PrimaryConvCapsule2D(
+                types, dim, size, strides=2, activation=activation
+            )(x)
+            x = CapsuleDropout(capsule_dropout)(FlattenCapsules()(x))
+            capsules = route(classes, CAPSULES)(x)
+        scores = CapsuleActivation(dtype="float32")(capsules)
+        return keras.Model(images, scores, name=network)
 
 
 def _small_stem(x: Any) -> Any:

@@ -12,15 +12,18 @@ from keras_caps.layers import (
     CapsuleDropout,
     PrimaryCapsule,
 )
+from keras_caps.models.channels_last import channels_last
 from keras_caps.models.last_steps import LastSteps
 from keras_caps.models.score_names import ScoreNames
 from keras_caps.models.series_encoding import SeriesEncoding
+from keras_caps.settings import BASELINES, PHENOTYPING
 
-MODELS = (*ROUTINGS, "gru", "conv", "logistic")
+MODELS = (*ROUTINGS, *BASELINES)
 # The names of layers that other code looks up.
 CORE, WINDOW, NAMES, CAPSULES = "core", "window", "names", "label_capsules"
 
 
+@channels_last()
 def phenotyping_network(
     encoding: SeriesEncoding,
     label_names: Sequence[str],
@@ -45,6 +48,7 @@ def phenotyping_network(
     temperature: float | None = None,
     skip: bool = True,
     about: Mapping[str, Any] | None = None,
+    **routing_options: Any,
 ) -> keras.Model:
     """Builds a model from unprocessed series to a probability for each label.
 
@@ -55,7 +59,7 @@ def phenotyping_network(
     Args:
         encoding: The `SeriesEncoding`, adapted to the training split.
         label_names: A name for each output.
-        model: A routing (`"spectral"`, `"em"`, `"dynamic"`, `"agglomerative"`) or
+        model: A routing, as `keras_caps.layers.ROUTINGS` names it, or
             a baseline: `"conv"` is the same network without capsules, `"gru"` has
             two GRU layers in place of its convolutions, and `"logistic"` is linear
             in the summaries.
@@ -79,6 +83,8 @@ def phenotyping_network(
         temperature: For agglomerative routing; by default the layer's own.
         skip: Whether the features add to the output capsules' logits.
         about: JSON values to keep in the saved model.
+        **routing_options: Further arguments of the routing layers. A routing's
+            setting is refused by a model that does not have it.
 
     Returns:
         A model from `[batch, None, channels]` to `[batch, labels]`.
@@ -97,22 +103,26 @@ def phenotyping_network(
     """
     if model not in MODELS:
         raise ValueError(f"`model` must be one of {MODELS}. Received: model={model!r}")
+    named: dict[str, Any] = {
+        "transform": transform,
+        "iterations": iterations,
+        "temperature": temperature,
+    }
+    options = {k: v for k, v in (named | routing_options).items() if v is not None}
+    eta = {"eta_start": eta_start, "eta_end": eta_end, "eta_steps": eta_steps}
+    foreign = PHENOTYPING.unused({"model": model} | options | eta)
+    if foreign := foreign or ([*options] if model in BASELINES else []):
+        raise ValueError(f"The {model} model has no setting {', '.join(foreign)}.")
+    if model == "spectral":
+        linear = keras.optimizers.schedules.PolynomialDecay
+        options.setdefault("eta", linear(eta_start, eta_steps, eta_end))
+
     series = keras.Input((None, encoding.channels), name="series")
     encoded = encoding(LastSteps(steps, name=WINDOW)(series))
     window, summary = inputs = [keras.Input(part.shape[1:]) for part in encoded]
     labels = len(label_names)
 
     def route(capsules: Any, count: int, name: str) -> Any:
-        options: dict[str, Any] = {"transform": transform, "iterations": iterations}
-        if model == "spectral":
-            linear = keras.optimizers.schedules.PolynomialDecay
-            options |= {
-                "eta": linear(eta_start, eta_steps, eta_end),
-                "iterations": None,
-            }
-        elif model == "agglomerative":
-            options["temperature"] = temperature
-        options = {key: value for key, value in options.items() if value is not None}
         if capsule_dropout:
             capsules = CapsuleDropout(capsule_dropout)(capsules)
         return ROUTINGS[model](count, capsule_dim, name=name, **options)(capsules)

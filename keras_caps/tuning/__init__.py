@@ -5,7 +5,7 @@ from keras_caps.tuning.hypermodels import (
     ImageHyperModel,
     PhenotypingHyperModel,
 )
-from keras_caps.tuning.routing_space import searchable_routing
+from keras_caps.tuning.space import searchable_routing
 
 __all__ = [
     "GroupingHyperModel",

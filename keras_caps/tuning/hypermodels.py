@@ -1,6 +1,5 @@
 """A hypermodel for each task. Each holds its data, and trains as the examples do."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,15 +9,17 @@ from keras_tuner import HyperParameters
 
 from keras_caps.experiments.clinical import scores
 from keras_caps.experiments.clinical.cohort import Cohort
-from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
-from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.images import classification as images
-from keras_caps.experiments.runs.errors import Diverged
+from keras_caps.experiments.runs import devices
+from keras_caps.experiments.runs.errors import Diverged, InputError
+from keras_caps.experiments.runs.settings import complete, schedule_epochs
 from keras_caps.experiments.runs.training import History
 from keras_caps.experiments.shapes import grouping as shapes
-from keras_caps.layers import ROUTINGS
-from keras_caps.tuning.routing_space import routing_settings
+from keras_caps.settings import IMAGES, PHENOTYPING, SHAPES, Task
+from keras_caps.tuning import space
+from keras_caps.tuning.trial import Execution
 
 
 class TaskHyperModel(keras_tuner.HyperModel):
@@ -26,20 +27,52 @@ class TaskHyperModel(keras_tuner.HyperModel):
 
     objective: keras_tuner.Objective
 
-    def __init__(self, score: str, fixed: dict[str, Any]) -> None:
+    def __init__(self, task: Task, score: str, fixed: dict[str, Any]) -> None:
         super().__init__()
         self.objective = keras_tuner.Objective(score, "max")
-        self.fixed = fixed
+        if not task.uses("transform", complete(task, fixed)):
+            raise InputError(f"A search needs capsules. Received: {fixed}")
+        self._task, self._preset = task, fixed.pop("preset", None)
+        # Of a preset, what is searched becomes the hyperparameter's default.
+        preset = task.presets.get(self._preset, {})
+        self.fixed = {
+            k: preset[k] for k in preset if not task.settings[k].search
+        } | fixed
+        self._policy = keras.config.dtype_policy().name
+
+    def declare_hyperparameters(self, hp: HyperParameters) -> None:
+        space.declare(hp, self._task, self.fixed | {"preset": self._preset})
 
     def settings(self, hp: HyperParameters) -> dict[str, Any]:
         """A trial's settings, as the task's training function and flags name them."""
-        searched = self._search(hp)
-        if clash := sorted(searched.keys() & self.fixed.keys()):
+        task = self._task
+        # A tuner has declared its space, and a stored search must keep its own.
+        if "routing" not in hp or "learning_rate" not in hp:
+            self.declare_hyperparameters(hp)
+        searched = space.drawn(hp, task)
+        if clash := [k for k, v in searched.items() if self.fixed.get(k, v) != v]:
             raise ValueError(
-                "Expected a searched setting to be fixed through the tuner, by "
-                f"`hp.Fixed`. Received: {', '.join(clash)} for the hypermodel"
+                "Expected a setting to be given to the hypermodel or to the tuner. "
+                f"Received: {', '.join(clash)} for both"
             )
-        return searched | self.fixed
+        settings = {**task.presets.get(self._preset, {}), **searched, **self.fixed}
+        # One of Hyperband's trials is the start of a full run, so that it can go on.
+        whole = schedule_epochs(task.defaults() | settings)
+        if epochs := hp.values.get("tuner/epochs"):
+            settings["epochs"] = epochs
+            if epochs < whole:
+                settings["schedule_epochs"] = whole
+        return {k: v for k, v in settings.items() if task.uses(k, settings)}
+
+    def build(self, hp: HyperParameters) -> keras.Model:
+        # KerasTuner clears Keras's session before each trial, and so the policy.
+        if keras.config.dtype_policy().name == keras.config.floatx():
+            keras.config.set_dtype_policy(self._policy)
+        model = self._network(self._task.complete(self.settings(hp)))
+        model.optimizer = (
+            None  # for a tuner that compiles it, to get to `fit`'s refusal
+        )
+        return model
 
     def fit(
         self,
@@ -51,39 +84,44 @@ class TaskHyperModel(keras_tuner.HyperModel):
         callbacks: list[keras.callbacks.Callback] | None = None,
         verbose: int | str = 1,
     ) -> dict[str, float]:
-        """Trains one trial. Callbacks see it once, with its best epoch's weights."""
-        settings = self.settings(hp)
-        if epochs:
+        """Trains one trial, and returns the logs of the epoch that the task keeps."""
+        execution = Execution(callbacks or [])
+        settings = self._task.complete(self.settings(hp))
+        settings["seed"] += execution.number
+        checkpoint = execution.checkpoint()
+        if epochs and not checkpoint:
             settings["epochs"] = max(epochs - initial_epoch, 1)
-        try:
-            history = self._train(model, settings, bool(verbose))
-        except Diverged as error:
-            raise keras_tuner.errors.FailedTrialError(str(error)) from error
-        name, best = self.objective.name, history[int(history[-1]["best_epoch"]) - 1]
-        if not math.isfinite(history[-1]["loss"] + best[name]):
+        with devices.scope_of(model):
+            # Without its whole state, a promoted trial starts again.
+            if execution.number or "tuner/trial_id" in hp.values:
+                fresh = self._network(settings).variables
+                for variable, value in zip(model.variables, fresh, strict=True):
+                    variable.assign(value)
+            try:
+                history = self._train(
+                    model,
+                    settings,
+                    checkpoint=checkpoint,
+                    callbacks=execution.callbacks,
+                    verbose=bool(verbose),
+                )
+            except Diverged as error:
+                raise keras_tuner.errors.FailedTrialError(str(error)) from error
+        best = history[int(history[-1]["best_epoch"]) - 1]
+        if not math.isfinite(history[-1]["loss"] + best[self.objective.name]):
             raise keras_tuner.errors.FailedTrialError("Training diverged.")
-        logs = {name: best[name]}
-        # This is how the tuner gets to save the trial's weights.
-        listeners = keras.callbacks.CallbackList(callbacks, model=model)
-        listeners.on_train_begin()
-        listeners.on_epoch_end(0, logs)
-        listeners.on_train_end(logs)
+        logs = {name: value for name, value in best.items() if name != "routing_path"}
+        execution.finish(model, history, logs)
         return logs
 
-    def _search(self, hp: HyperParameters) -> dict[str, Any]:
+    def _network(self, settings: dict[str, Any]) -> keras.Model:
         raise NotImplementedError
 
-    def _train(self, model: keras.Model, settings: dict, verbose: bool) -> History:
+    def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
         raise NotImplementedError
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         raise NotImplementedError
-
-
-def _learning_rate(hp: HyperParameters, usual: float) -> float:
-    return hp.Float(
-        "learning_rate", usual / 4, usual * 4, sampling="log", default=usual
-    )
 
 
 class PhenotypingHyperModel(TaskHyperModel):
@@ -96,44 +134,25 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     Args:
         cohort: The data. Its test split is not read.
-        **fixed: Other settings of `train_phenotyping`, the same for every trial.
+        **fixed: Settings of `train_phenotyping`, which are then not searched.
     """
 
     def __init__(self, cohort: Cohort, **fixed: Any) -> None:
         kind = "micro" if cohort.primary_label is None else "primary"
-        super().__init__(f"val_{kind}_auroc", fixed)
+        super().__init__(PHENOTYPING, f"val_{kind}_auroc", fixed)
         self.cohort = cohort
-        self._steps = complete(fixed)["steps"]
-
-    @functools.cached_property
-    def _data(self) -> EncodedCohort:
-        return EncodedCohort(self.cohort, self._steps)
+        self._data = TrainingCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_data"}
+        return vars(self) | {"_data": TrainingCohort(self.cohort, self._data.steps)}
 
-    def _search(self, hp: HyperParameters) -> dict[str, Any]:
-        settings = routing_settings(hp, list(ROUTINGS))
-        return (
-            {"model": settings.pop("routing")}
-            | settings
-            | {
-                "primary_capsules": hp.Choice("primary_capsules", [8, 16, 32]),
-                "primary_dim": hp.Choice("primary_dim", [4, 8, 15], default=8),
-                "capsule_dim": hp.Choice("capsule_dim", [8, 15], default=15),
-                "dropout": hp.Choice("dropout", [0.1, 0.25, 0.4, 0.5], default=0.4),
-                "capsule_dropout": hp.Choice(
-                    "capsule_dropout", [0.0, 0.2, 0.4], default=0.2
-                ),
-                "learning_rate": _learning_rate(hp, 1e-3),
-            }
-        )
+    def _network(self, settings: dict[str, Any]) -> keras.Model:
+        if settings["steps"] != self._data.steps:
+            self._data = TrainingCohort(self.cohort, settings["steps"])
+        return self._data.network(settings)
 
-    def build(self, hp: HyperParameters) -> keras.Model:
-        return self._data.network(complete(self.settings(hp)))
-
-    def _train(self, model: keras.Model, settings: dict, verbose: bool) -> History:
-        return fit_network(model, self._data, complete(settings), verbose=verbose)
+    def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
+        return fit_network(model, self._data, settings, **options)
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         cohort = self.cohort
@@ -151,31 +170,23 @@ class GroupingHyperModel(TaskHyperModel):
 
     The objective is the validation AMI, so the search, unlike training, uses the
     true groups. Beside those of `searchable_routing`, for agglomerative and dynamic
-    routing, the hyperparameters are `primary_dim`, `capsule_dim` and `learning_rate`.
+    routing, the hyperparameters are `temperature_start`, `primary_dim`, `capsule_dim`
+    and `learning_rate`.
 
     Args:
         splits: As for `train_grouping`. The test split is not read.
-        **fixed: Other settings of `train_grouping`, the same for every trial.
+        **fixed: Settings of `train_grouping`, which are then not searched.
     """
 
     def __init__(self, splits: images.ImageSplits, **fixed: Any) -> None:
-        super().__init__("val_ami", fixed)
+        super().__init__(SHAPES, "val_ami", fixed)
         self.splits = splits
 
-    def _search(self, hp: HyperParameters) -> dict[str, Any]:
-        return routing_settings(hp, ["agglomerative", "dynamic"]) | {
-            "primary_dim": hp.Choice("primary_dim", [8, 16, 32], default=16),
-            "capsule_dim": hp.Choice("capsule_dim", [8, 16, 32], default=16),
-            "learning_rate": _learning_rate(hp, 5e-3),
-        }
-
-    def build(self, hp: HyperParameters) -> keras.Model:
-        settings = shapes.GroupingSettings(**self.settings(hp))
+    def _network(self, settings: dict[str, Any]) -> keras.Model:
         return shapes.build_grouping(self.splits, settings)
 
-    def _train(self, model: keras.Model, settings: dict, verbose: bool) -> History:
-        chosen = shapes.GroupingSettings(**settings)
-        return shapes.fit_grouping(model, self.splits, chosen, verbose=verbose)
+    def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
+        return shapes.fit_grouping(model, self.splits, settings, **options)
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         return {"test_ami": shapes.evaluate(model, *self.splits["test"])[1].mean()}
@@ -189,28 +200,18 @@ class ImageHyperModel(TaskHyperModel):
 
     Args:
         splits: As for `train_image_classifier`. The test images are not read.
-        **fixed: Other settings of `train_image_classifier`, the same for every trial.
+        **fixed: Settings of `train_image_classifier`, which are then not searched.
     """
 
     def __init__(self, splits: images.ImageSplits, **fixed: Any) -> None:
-        super().__init__("val_accuracy", fixed)
+        super().__init__(IMAGES, "val_accuracy", fixed)
         self.splits = splits
 
-    def _search(self, hp: HyperParameters) -> dict[str, Any]:
-        return routing_settings(hp, list(ROUTINGS)) | {
-            "capsule_types": hp.Choice("capsule_types", [2, 4, 8], default=4),
-            "capsule_dim": hp.Choice("capsule_dim", [4, 9, 16], default=16),
-            "capsule_dropout": hp.Choice("capsule_dropout", [0.0, 0.1, 0.3]),
-            "learning_rate": _learning_rate(hp, 5e-3),
-        }
-
-    def build(self, hp: HyperParameters) -> keras.Model:
-        settings = images.ImageSettings(**self.settings(hp))
+    def _network(self, settings: dict[str, Any]) -> keras.Model:
         return images.build_classifier(self.splits, settings)
 
-    def _train(self, model: keras.Model, settings: dict, verbose: bool) -> History:
-        chosen = images.ImageSettings(**settings)
-        return images.fit_classifier(model, self.splits, chosen, verbose=verbose)[0]
+    def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
+        return images.fit_classifier(model, self.splits, settings, **options)[0]
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         return {"test_accuracy": images.accuracy(model, *self.splits["test"])}

@@ -1,7 +1,5 @@
 """A search's trials as a table, and as a picture."""
 
-import contextlib
-import json
 import math
 from pathlib import Path
 
@@ -9,25 +7,24 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from keras_caps.tuning.files import stored_trials
+
 _OWN_COLUMNS = ["trial", "status", "score"]
 
 
 def read_trials(folder: Path) -> pd.DataFrame:
     """The trials that have ended, best first, from a KerasTuner project folder."""
     rows = []
-    for path in sorted(folder.glob("trial_*/trial.json")):
-        # A file that is being written is read the next time.
-        with contextlib.suppress(ValueError):
-            trial = json.loads(path.read_text())
-            if trial["status"] in ("COMPLETED", "FAILED"):
-                score = trial["score"] if trial["status"] == "COMPLETED" else math.nan
-                values = {
-                    name.removeprefix("tuner/"): value
-                    for name, value in trial["hyperparameters"]["values"].items()
-                    if name == "tuner/epochs" or not name.startswith("tuner/")
-                }
-                own = trial["trial_id"], trial["status"].lower(), score
-                rows.append(dict(zip(_OWN_COLUMNS, own, strict=True)) | values)
+    for trial in stored_trials(folder):
+        if trial["status"] in ("COMPLETED", "FAILED"):
+            score = trial["score"] if trial["status"] == "COMPLETED" else math.nan
+            values = {
+                name.removeprefix("tuner/"): value
+                for name, value in trial["hyperparameters"]["values"].items()
+                if name == "tuner/epochs" or not name.startswith("tuner/")
+            }
+            own = trial["trial_id"], trial["status"].lower(), score
+            rows.append(dict(zip(_OWN_COLUMNS, own, strict=True)) | values)
     table = pd.DataFrame(rows, columns=None if rows else _OWN_COLUMNS)
     return table.sort_values("score", ascending=False, kind="stable")
 
@@ -47,7 +44,7 @@ def plot_trials(trials: pd.DataFrame, objective: str, path: Path) -> None:
         used = scored.dropna(subset=name)
         colours = ["C1" if index == scored.index[0] else "C0" for index in used.index]
         axes.scatter(used[name], used.score, c=colours, alpha=0.8)
-        if name in ("learning_rate", "temperature"):
+        if name in ("learning_rate", "temperature", "temperature_start"):
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
             axes.xaxis.set_major_formatter("{x:g}")

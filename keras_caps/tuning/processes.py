@@ -10,7 +10,9 @@ import sys
 import time
 from collections.abc import Callable
 
+from keras_caps.experiments.runs.devices import gpu_count
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.tuning.files import DISK_FULL, is_full
 from keras_caps.tuning.worker import RESTART, Job
 
 LOOPBACK = "127.0.0.1"
@@ -27,9 +29,7 @@ def _is_listening(port: int) -> bool:
 
 
 def _gpus() -> list[str]:
-    import tensorflow as tf
-
-    count = len(tf.config.list_physical_devices("GPU"))
+    count = gpu_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (visible.split(",") if visible else list(map(str, range(count))))[:count]
 
@@ -48,6 +48,7 @@ class _Team:
         self.port = _free_port() if workers > 1 else None
         self.names = [f"tuner{number}" for number in range(workers)]
         self.running: dict[str, subprocess.Popen] = {}
+        self.waiting: list[str] = []
         self.gpus = _gpus()
 
     def environment(self, name: str) -> dict[str, str]:
@@ -83,41 +84,69 @@ class _Team:
             pickle.dump(job, process.stdin)
             process.stdin.flush()
 
+    def stop(self) -> None:
+        while self.running:
+            _stop(self.running.popitem()[1])
+
     def tend(self, crashes_left: int) -> int:
-        """Replaces the processes that have exited, and returns how many had crashed."""
+        """Starts what is due, and returns how many processes had crashed."""
+        # The chief is asked last and seen to first: its end makes the workers fail.
+        polled = [(name, self.running[name].poll()) for name in [*self.running][::-1]]
         crashes = 0
-        for name, process in list(self.running.items()):
-            status = process.poll()
+        for name, status in sorted(polled, key=lambda pair: pair[0] != "chief"):
             if status is None:
                 continue
+            crashed = status < 0 and crashes < crashes_left
+            if status not in (0, RESTART):
+                self._explain(name, status, crashed)
+            if name == "chief":
+                self.stop()
+                if crashed:
+                    self.begin()
+                return crashed
             _stop(self.running.pop(name))
-            crashed = status < 0 and name != "chief" and crashes < crashes_left
-            if crashed or status == RESTART:
+            if status:
                 self.start(name, after_crash=crashed)
                 crashes += crashed
-            elif status:
-                raise InputError(
-                    f"The search's process {name} ended with status {status}. "
-                    f"See {self.job.folder / name}.log."
-                )
+        if self.waiting and (not self.port or _is_listening(self.port)):
+            while self.waiting:
+                self.start(self.waiting.pop(0))
         return crashes
+
+    def _explain(self, name: str, status: int, can_go_on: bool) -> None:
+        folder = self.job.folder
+        if status == DISK_FULL or is_full(folder):
+            raise InputError(
+                f"The disk that holds {folder} is full. Make room, and the same "
+                "command goes on from the trials that have finished."
+            )
+        if not can_go_on:
+            raise InputError(
+                f"The search's process {name} ended with status {status}. "
+                f"See {folder / name}.log."
+            )
+
+    def begin(self) -> None:
+        """Starts the chief. The workers follow once it listens."""
+        self.waiting = [*self.names]
+        if self.port:
+            self.port = _free_port()
+            self.start("chief")
+
+    @property
+    def is_at_work(self) -> bool:
+        return bool(self.running.keys() - {"chief"} or (self.waiting and self.running))
 
 
 def run_search(job: Job, workers: int, on_tick: Callable[[], None]) -> None:
     """Returns when the search is over. One worker needs no chief."""
-    team, crashes_left = _Team(job, workers), job.max_trials
+    team, crashes_left = _Team(job, workers), 2 * job.max_trials
     try:
-        if team.port:
-            team.start("chief")
-            while not _is_listening(team.port):
-                team.tend(0)
-                time.sleep(0.2)
-        for name in team.names:
-            team.start(name)
-        while team.running.keys() - {"chief"}:
+        team.begin()
+        team.tend(crashes_left)
+        while team.is_at_work:
             time.sleep(0.5)
             crashes_left -= team.tend(crashes_left)
             on_tick()
     finally:
-        for process in team.running.values():
-            _stop(process)
+        team.stop()

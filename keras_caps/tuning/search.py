@@ -1,19 +1,23 @@
 """A whole search: the trials, the leaderboard, and the winner's one test."""
 
 import contextlib
-import io
+import json
 import os
-import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
-import keras
+from keras_tuner.engine.trial import Trial
 
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.run_record import read_record
+from keras_caps.experiments.runs.training import routing_path
+from keras_caps.tuning import files
 from keras_caps.tuning.hypermodels import TaskHyperModel
 from keras_caps.tuning.leaderboard import format_trials, plot_trials, read_trials
 from keras_caps.tuning.processes import run_search
+from keras_caps.tuning.trial import HISTORY
 from keras_caps.tuning.worker import Job
 
 _OUTPUTS = (
@@ -23,8 +27,6 @@ _OUTPUTS = (
     "leaderboard.csv",
     "trials.png",
 )
-# KerasTuner's files in its project folder, and the processes' logs.
-_TUNER_FILES = ("trial_*", "oracle.json", "chief.*", "tuner[0-9]*.*")
 
 
 def search(
@@ -42,16 +44,24 @@ def search(
 
     `data` names the dataset, so that a search is never resumed on another.
     """
-    policy = keras.config.dtype_policy().name
+    folder, epochs = Path(out, "tuner"), hypermodel.fixed["epochs"]
+    job = Job(hypermodel, tuner, max_trials, epochs, seed, folder)
+    earlier = read_record(Path(out))
+    was_search = bool(earlier and folder.name in earlier["files"])
+    if not was_search and (foreign := files.written_by_search(folder)):
+        raise InputError(
+            f"{foreign[0]} was not written by this search, and would be lost. "
+            "Move it, or choose another folder."
+        )
+    if tuner == "hyperband" and (overwrite or not was_search):
+        job.make_oracle().check_it_halves()
     chosen = {"tuner": tuner, "max_trials": max_trials, "seed": seed}
     record = {"data": data} | chosen | hypermodel.fixed
     with RunFolder(out, record, outputs=_OUTPUTS, overwrite=overwrite) as run:
-        folder = run.claim("tuner")
-        folder.mkdir(exist_ok=True)
-        for path in (
-            p for name in _TUNER_FILES for p in folder.glob(name) if overwrite
-        ):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if overwrite:
+            # What a kill, or version 0.1, left out of the run's own list.
+            files.erase_search(folder)
+        run.claim(folder.name).mkdir(exist_ok=True)
         objective, shown = hypermodel.objective.name, set()
 
         def show_progress() -> None:
@@ -59,12 +69,17 @@ def search(
                 if trial.trial not in shown:
                     shown.add(trial.trial)
                     result = f"{objective} {trial.score:.4f}"
-                    result = "failed" if trial.status == "failed" else result
+                    if trial.status == "failed":
+                        result = "failed"
+                    elif path := _routing_path(folder, trial.trial):
+                        result += f", trained on the {path} path"
                     print(f"Trial {len(shown)}/{max_trials}: {result}", file=sys.stderr)
 
-        epochs = hypermodel.fixed["epochs"]
-        job = Job(hypermodel, tuner, max_trials, epochs, seed, folder, policy)
-        run_search(job, workers, show_progress)
+        try:
+            run_search(job, workers, show_progress)
+        finally:
+            with contextlib.suppress(OSError):  # The disk may be full.
+                run.own(files.written_by_search(folder))
         metrics = _save_winner(job, run)
 
     lines = [format_trials(read_trials(folder)), "", f"The winner, on {data}:"]
@@ -73,8 +88,14 @@ def search(
         for name, value in metrics.items()
         if name.startswith(("val_", "test_"))
     ]
-    settings = run.path / "settings.json"
-    return "\n".join([*lines, f"To train it again, pass --settings {settings}"])
+    advice = f"To train it again, pass --settings {run.path / 'settings.json'}"
+    return "\n".join([*lines, advice])
+
+
+def _routing_path(folder: Path, trial: str) -> str | None:
+    """None for a trial of version 0.1, which kept no history."""
+    path = folder / f"trial_{trial}" / HISTORY
+    return routing_path(json.loads(path.read_bytes())) if path.exists() else None
 
 
 def _save_winner(job: Job, run: RunFolder) -> dict[str, Any]:
@@ -88,14 +109,24 @@ def _save_winner(job: Job, run: RunFolder) -> dict[str, Any]:
     with run.writing("trials.png") as path:
         plot_trials(trials, hypermodel.objective.name, path)
 
-    with contextlib.redirect_stdout(io.StringIO()):
-        tuner = job.make_tuner()
-    winner = tuner.oracle.get_best_trials(1)[0]
-    model = tuner.load_model(winner)
+    stored = job.folder / f"trial_{trials.trial.iloc[0]}"
+    winner = Trial.load(str(stored / "trial.json"))
+    model = hypermodel.build(winner.hyperparameters)
+    try:
+        model.load_weights(stored / "checkpoint.weights.h5")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The winner's weights in {stored} are missing or damaged. Delete that "
+            "folder, and the same command goes on without it."
+        ) from error
     with run.writing("model.keras") as path:
         model.save(path)
-    run.write_json("settings.json", hypermodel.settings(winner.hyperparameters))
+    settings = hypermodel.settings(winner.hyperparameters)
+    if model.compute_dtype != model.variable_dtype:
+        settings["mixed_precision"] = True
+    run.write_json("settings.json", settings)
     metrics = {"trial": winner.trial_id, hypermodel.objective.name: winner.score}
+    metrics["routing_path"] = _routing_path(job.folder, winner.trial_id)
     metrics |= hypermodel._test(model)
     run.write_json("metrics.json", metrics)
     return metrics

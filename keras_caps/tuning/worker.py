@@ -8,12 +8,14 @@ import os
 import pickle
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
-import keras
 import keras_tuner
 
+from keras_caps.tuning import oracles
+from keras_caps.tuning.files import exiting_if_full
 from keras_caps.tuning.hypermodels import TaskHyperModel
 
 # TensorFlow never frees compiled code, so a fresh process is what keeps memory flat.
@@ -29,68 +31,69 @@ class Job:
     epochs: int
     seed: int
     folder: Path
-    dtype_policy: str
     after_crash: bool = False
 
-    def make_tuner(self) -> keras_tuner.Tuner:
-        """A stock tuner, which goes on from the state in `folder` if there is one."""
-        kinds: dict[str, tuple[Any, dict[str, int]]] = {
-            "random": (keras_tuner.RandomSearch, {"max_trials": self.max_trials}),
-            "hyperband": (keras_tuner.Hyperband, {"max_epochs": self.epochs}),
-            "bayesian": (
-                keras_tuner.BayesianOptimization,
-                {
-                    "max_trials": self.max_trials,
-                    "num_initial_points": max(2, self.max_trials // 3),
-                },
-            ),
+    def make_oracle(self) -> Any:
+        options = {
+            "objective": self.hypermodel.objective,
+            "max_trials": self.max_trials,
+            "seed": self.seed + 1,  # KerasTuner takes 0 for no seed
+            "max_consecutive_failed_trials": self.max_trials + 1,
         }
-        kind, options = kinds[self.tuner]
-        tuner = kind(
-            self.hypermodel,
-            objective=self.hypermodel.objective,
-            seed=self.seed + 1,  # KerasTuner takes 0 for no seed
-            max_consecutive_failed_trials=self.max_trials + 1,
-            directory=str(self.folder.parent),
-            project_name=self.folder.name,
-            **options,
+        if self.tuner == "hyperband":
+            return oracles.Hyperband(max_epochs=self.epochs, **options)
+        if self.tuner == "bayesian":
+            random_ones = max(2, self.max_trials // 3)
+            return oracles.Bayesian(num_initial_points=random_ones, **options)
+        return oracles.RandomSearch(**options)
+
+
+class _Tuner(keras_tuner.Tuner):
+    """Goes on from the state in the job's folder, if there is one."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.trials_run, self.is_waiting = job, 0, False
+        super().__init__(
+            job.make_oracle(),
+            job.hypermodel,
+            directory=str(job.folder.parent),
+            project_name=job.folder.name,
         )
-        if isinstance(tuner.oracle, keras_tuner.Oracle):
-            tuner.oracle.max_trials = self.max_trials
-            _requeue_unfinished(tuner.oracle)
-        return tuner
 
+    def reload(self) -> None:
+        if not self._is_worker():
+            space = keras_tuner.HyperParameters()
+            self.hypermodel.declare_hyperparameters(space)
+            self.oracle.open(space)
 
-def _requeue_unfinished(oracle: keras_tuner.Oracle) -> None:
-    # KerasTuner saves a trial and its own state apart. After a kill between the two
-    # it would repeat a finished trial, or forget a started one.
-    finished = ("COMPLETED", "FAILED")
-    oracle._retry_queue = [
-        i for i, t in oracle.trials.items() if t.status not in finished
-    ]
+    # KerasTuner would start afresh under a new name, as when one worker becomes two.
+    _populate_initial_space = reload
+
+    def pre_create_trial(self) -> None:
+        if self.trials_run == TRIALS_PER_PROCESS:
+            raise SystemExit(RESTART)
+        if self.is_waiting:
+            time.sleep(0.5)  # for another worker's trial, which Hyperband may promote
+        self.is_waiting = True
+
+    def run_trial(self, trial: Any, **options: Any) -> Any:
+        self.trials_run, self.is_waiting = self.trials_run + 1, False
+        with exiting_if_full(self.job.folder):
+            if self.job.after_crash and self.trials_run == 1:
+                mark = Path(self.get_trial_dir(trial.trial_id), "killed")
+                if mark.exists():
+                    raise keras_tuner.errors.FailedTrialError(
+                        "Its process was killed twice, most likely for lack of memory."
+                    )
+                mark.touch()
+            return super().run_trial(trial, **options)
 
 
 def _work(job: Job) -> None:
-    keras.config.set_dtype_policy(job.dtype_policy)
-    tuner = job.make_tuner()
-    run_trial, pre_create_trial, started = tuner.run_trial, tuner.pre_create_trial, []
-
-    def run_unless_it_crashed(trial: Any, **options: Any) -> Any:
-        started.append(trial.trial_id)
-        if job.after_crash and len(started) == 1:
-            raise keras_tuner.errors.FailedTrialError(
-                "The trial's process was killed, most likely for lack of memory."
-            )
-        return run_trial(trial, **options)
-
-    def retire_in_time() -> None:
-        if len(started) == TRIALS_PER_PROCESS:
-            raise SystemExit(RESTART)
-        pre_create_trial()
-
-    tuner.run_trial, tuner.pre_create_trial = run_unless_it_crashed, retire_in_time
-    tuner.save()
-    tuner.search(verbose=0)
+    with exiting_if_full(job.folder):
+        tuner = _Tuner(job)
+        tuner.save()
+        tuner.search(verbose=0)
 
 
 def _exit_with_parent() -> None:

@@ -10,11 +10,12 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from keras_caps_cli.cohorts import add_cohort_flags, load_cohort
+from keras_caps.settings import DEFAULT_STUDY_MODELS, PHENOTYPING, STUDY_MODELS
+from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
-from keras_caps_cli.phenotyping_flags import add_phenotyping_flags, phenotyping_settings
+from keras_caps_cli.setting_flags import add_setting_flags, given
 
-_MODELS = ("spectral", "em", "gru", "conv", "logistic", "no-skip", "spread")
+_SET_BY_THE_STUDY = ("model", "loss", "skip")
 _COUNTS = {
     "seeds": (5, "runs of each model, with seeds counted up from --seed"),
     "sweep_epochs": (2, "the length of each run of the sweep"),
@@ -28,11 +29,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--models",
         nargs="+",
-        choices=(*_MODELS, "dynamic", "agglomerative"),
-        default=_MODELS,
+        choices=STUDY_MODELS,
+        default=DEFAULT_STUDY_MODELS,
         metavar="NAME",
-        help=f"spectral and those to compare it with (default: {' '.join(_MODELS)}; "
-        "there are also dynamic and agglomerative)",
+        help="spectral and those to compare it with, of %(choices)s "
+        f"(default: {' '.join(DEFAULT_STUDY_MODELS)})",
     )
     group.add_argument(
         "--sweep-rates",
@@ -53,13 +54,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         )
     add_cohort_flags(parser)
     add_run_flags(parser, out="runs/phenotyping-study")
-    add_phenotyping_flags(parser)
+    add_setting_flags(parser, PHENOTYPING, _SET_BY_THE_STUDY)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `study_phenotyping` that the flags stand for."""
     own = ("models", "sweep_rates", *_COUNTS, "overwrite")
-    return phenotyping_settings(flags) | {name: getattr(flags, name) for name in own}
+    shared = given(flags, PHENOTYPING, _SET_BY_THE_STUDY) | preset(flags)
+    return shared | {name: getattr(flags, name) for name in own}
 
 
 def print_verdicts(report: Path, *, simulated: bool) -> None:

@@ -6,10 +6,13 @@ Each run has its own folder. The same command goes on from where it stopped.
 import argparse
 from typing import Any
 
+from keras_caps.settings import ALGORITHMS, SHAPES, routings_with
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
 from keras_caps_cli.image_data import load_shapes
-from keras_caps_cli.jobs.shapes import SHARED, add_shapes_flags
+from keras_caps_cli.jobs.shapes import add_limit_flag
 from keras_caps_cli.setting_flags import add_setting_flags, given
+
+_SET_BY_THE_STUDY = {"routing", *filter(routings_with, SHAPES.settings)} - {"transform"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     parts, routings = ["table", "temperature"], ["agglomerative", "dynamic"]
     add_list("--parts", parts, "what to make", choices=parts)
-    add_list("--routings", routings, "those to train", choices=routings)
+    add_list("--routings", routings, "those to train", choices=ALGORITHMS)
     add_list(
         "--iterations",
         [1, 3, 5, 10, 15],
@@ -33,23 +36,51 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     # As many runs as agglomerative routing has, so that both are tuned alike.
     kl_weights = [0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0, 3.0, 10.0]
     add_list("--kl-weights", kl_weights, "those of dynamic routing", **number)
-    add_shapes_flags(parser)
+    add_limit_flag(parser)
     add_run_flags(parser, out="runs/shapes-study")
-    add_setting_flags(parser, "the network and its training", SHARED)
+    add_setting_flags(parser, SHAPES, _SET_BY_THE_STUDY)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The settings that all of the study's runs share."""
-    return given(flags, [*SHARED, "network", "seed"])
+    return given(flags, SHAPES, _SET_BY_THE_STUDY)
 
 
 def show(table: Any) -> None:
     print(table.round(3).astype(object).fillna("").to_string(index=False))
 
 
+def _refuse_unused(flags: argparse.Namespace) -> None:
+    from keras_caps.experiments import InputError
+
+    needs = {
+        "iterations": {"table"},
+        "fixed": {"temperature", "agglomerative"},
+        "annealed": {"temperature", "agglomerative"},
+        "kl_weights": {"temperature", "dynamic"},
+    }
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    for name, needed in needs.items():
+        missing = sorted(needed - {*flags.parts, *flags.routings})
+        if missing and getattr(flags, name) != parser.get_default(name):
+            raise InputError(
+                f"--{name.replace('_', '-')} has no use without {missing[0]}, which "
+                "--parts or --routings leaves out."
+            )
+    if "temperature" in flags.parts and not {"agglomerative", "dynamic"} & {
+        *flags.routings
+    }:
+        raise InputError(
+            "The temperature study is of agglomerative and dynamic routing. For the "
+            "others, give --parts table."
+        )
+
+
 def run(flags: argparse.Namespace) -> None:
     from keras_caps.experiments.shapes.study import ShapesStudy
 
+    _refuse_unused(flags)
     study = ShapesStudy(
         load_shapes(flags.limit), flags.out, settings(flags), flags.overwrite
     )

@@ -6,10 +6,9 @@ Trials are scored on validation data. Only the winner sees the test split.
 import argparse
 from typing import Any
 
-from keras_caps_cli.cohorts import add_cohort_flags, load_cohort
+from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_int
 from keras_caps_cli.image_data import add_image_flags, load_images, load_shapes
-from keras_caps_cli.phenotyping_flags import PHYSIONET_DEFAULTS
 
 EPOCHS = {"phenotyping": 10, "shapes": 2, "images": 2}
 
@@ -67,14 +66,9 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
     fixed = {"epochs": flags.epochs or EPOCHS[flags.task], "seed": flags.seed}
     if flags.task == "phenotyping":
         flags.dataset = flags.dataset or "mimic3"
-        if flags.dataset not in ("mimic3", "physionet2012"):
-            raise InputError("For phenotyping, --dataset is mimic3 or physionet2012.")
-        if flags.dataset == "physionet2012":
-            # The dataset's other defaults are among the hyperparameters.
-            fixed["input_dropout"] = PHYSIONET_DEFAULTS["input_dropout"]
         cohort = load_cohort(flags)
         name = f"{cohort.name} ({cohort.fingerprint()})"
-        return tuning.PhenotypingHyperModel(cohort, **fixed), name
+        return tuning.PhenotypingHyperModel(cohort, **fixed, **preset(flags)), name
     if flags.task == "shapes":
         splits, kind = load_shapes(flags.limit), tuning.GroupingHyperModel
     else:

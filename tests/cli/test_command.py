@@ -11,10 +11,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from keras_caps.experiments.images.classification import ImageSettings
-from keras_caps.experiments.shapes.grouping import GroupingSettings
 from keras_caps_cli import cohorts, flags, image_data, main
-from keras_caps_cli.jobs import image_classification, shapes
 from keras_caps_cli.version import VERSION
 from tests.images import bars, shape_splits, write_idx
 from tfds_builders.mimic3_phenotyping import prepare_simulated
@@ -33,19 +30,6 @@ def test_each_example_is_a_job_with_the_same_flags(path):
     shown = subprocess.check_output([sys.executable, path, "--help"], text=True)
     for action in main.job_parser(path.stem)._actions:
         assert all(flag in shown for flag in action.option_strings)
-
-
-@pytest.mark.parametrize(
-    "shown, settings",
-    [
-        (image_classification.TRAINING | image_classification.NETWORK, ImageSettings()),
-        (shapes.SHARED | shapes.ROUTING, GroupingSettings()),
-    ],
-)
-def test_help_shows_the_librarys_defaults(shown, settings):
-    defaults = {name: getattr(settings, name) for name in shown}
-    fixed = {name: value for name, value in defaults.items() if value is not None}
-    assert {name: shown[name] for name in fixed} == fixed
 
 
 def test_help_shows_the_simulators_default_size():
@@ -72,7 +56,7 @@ def test_typed_flags_beat_a_settings_file(tmp_path, encoding):
         (b"[1]", "JSON object"),
         (b'{"colour": 1}', "'colour', which is not a flag"),
         (b'{"iterations": 0}', "whole number above 0"),
-        (b'{"routing": "em"}', "invalid choice"),
+        (b'{"routing": "EM"}', "invalid choice"),
         (b'{"overwrite": true}', "only be given on the command line"),
     ],
 )

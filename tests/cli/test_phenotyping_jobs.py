@@ -40,16 +40,20 @@ def demo_flags(shared):
 
 def test_flags_have_the_librarys_names_and_defaults():
     flags = job_parser("phenotyping").parse_args([])
-    assert phenotyping.settings(flags) == complete({}) | {"overwrite": False}
+    found = phenotyping.settings(flags)
+    assert not found.pop("overwrite")
+    assert complete(found) == complete({})
     found = phenotyping_study.settings(job_parser("phenotyping_study").parse_args([]))
     expected = complete({}) | study_phenotyping.__kwdefaults__
     assert found == {name: expected[name] for name in found}
-    assert expected.keys() - found.keys() == {"model", "loss", "skip", "verbose"}
+    assert study_phenotyping.__kwdefaults__.keys() - found.keys() == {"verbose"}
 
 
 def test_physionet_has_defaults_of_its_own_that_flags_override():
     words = ["--dataset=physionet2012", "--dropout=0"]
     settings = phenotyping.settings(job_parser("phenotyping").parse_args(words))
+    del settings["overwrite"]
+    settings = complete(settings)
     assert (settings["capsule_dropout"], settings["dropout"]) == (0.2, 0)
 
 

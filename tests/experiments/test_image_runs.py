@@ -1,3 +1,4 @@
+import functools
 import json
 
 import keras
@@ -9,7 +10,7 @@ from keras_caps import experiments
 from keras_caps.experiments import InputError
 from keras_caps.experiments.images.batches import shuffled_batches
 from keras_caps.experiments.runs import training
-from keras_caps.experiments.runs.routing_settings import RoutingSettings
+from keras_caps.experiments.runs.settings import routing_options
 from keras_caps.experiments.shapes import grouping as shapes
 from keras_caps.experiments.shapes.score import connected_components, k_means
 from keras_caps.experiments.shapes.study import ShapesStudy
@@ -68,22 +69,25 @@ def test_images_take_every_allowed_move_and_no_other(shift, mirror):
     assert not np.array_equal(first, second)
 
 
-def test_routing_settings_become_schedules_and_foreign_ones_are_refused():
-    settings = RoutingSettings(temperature=0.1, temperature_start=0.9)
-    falling = settings.routing_options("agglomerative", 10)["temperature"]
+def test_routing_settings_become_schedules_and_foreign_ones_are_refused(tmp_path):
+    settings = {"temperature": 0.1, "temperature_start": 0.9}
+    falling = routing_options(settings | {"routing": "agglomerative"}, 10)[
+        "temperature"
+    ]
     assert [float(falling(step)) for step in (0, 5, 10)] == pytest.approx(
         [0.9, 0.3, 0.1]
     )
+    train = functools.partial(experiments.train_image_classifier, {}, tmp_path)
     for other in ("em", "dynamic"):
         with pytest.raises(InputError, match="no setting temperature"):
-            settings.routing_options(other, 10)
+            train(routing=other, **settings)
     with pytest.raises(InputError, match="Received: routing='EM'"):
-        settings.routing_options("EM", 10)
+        train(routing="EM", **settings)
 
 
 @pytest.mark.parametrize("iterations, final", [(3, 0.03), (15, 0.09)])
 def test_grouping_anneals_to_a_temperature_that_suits_its_iterations(iterations, final):
-    settings = shapes.GroupingSettings(iterations=iterations, epochs=4)
+    settings = {"iterations": iterations, "epochs": 4}
     model = shapes.build_grouping(shape_splits(32), settings)
     (falling,) = (x.temperature for x in model.layers if hasattr(x, "temperature"))
     assert [float(falling(0)), float(falling(4))] == pytest.approx([0.3, final])
@@ -93,7 +97,7 @@ def test_grouping_anneals_to_a_temperature_that_suits_its_iterations(iterations,
     "settings, weight", [({}, 0.5), ({"iterations": 10}, 1), ({"kl_weight": 3}, 3)]
 )
 def test_groupings_kl_weight(settings, weight):
-    chosen = shapes.GroupingSettings(routing="dynamic", **settings)
+    chosen = {"routing": "dynamic", **settings}
     layers = shapes.build_grouping(shape_splits(32), chosen).layers
     assert [x.kl_weight for x in layers if hasattr(x, "kl_weight")] == [weight]
 
@@ -102,7 +106,7 @@ def test_the_temperature_study_gives_each_run_its_schedule(tmp_path, monkeypatch
     options = {}
 
     def note(splits, out, settings, **_):
-        options[out.name] = settings.routing_options(settings.routing, 10)
+        options[out.name] = routing_options(settings, 10)
         return {"validation_ami": 0.5}
 
     monkeypatch.setattr("keras_caps.experiments.shapes.study.run_grouping", note)

@@ -30,7 +30,9 @@ def on_each_tick(monkeypatch, action):
     monkeypatch.setattr(processes._Team, "tend", tend_and_act)
 
 
-def test_a_killed_search_resumes_and_a_killed_trial_is_failed(tmp_path, monkeypatch):
+def test_a_killed_search_resumes_and_a_trial_killed_twice_is_failed(
+    tmp_path, monkeypatch
+):
     folder = tmp_path / "tuner"
 
     def interrupt_in_second_trial(team):
@@ -44,7 +46,8 @@ def test_a_killed_search_resumes_and_a_killed_trial_is_failed(tmp_path, monkeypa
     first_written, killed = weights.stat().st_mtime_ns, []
 
     def kill_the_third_trial(team):
-        if (folder / "trial_2" / "trial.json").exists() and not killed:
+        due = folder / "trial_2" / ["trial.json", "killed", "never"][len(killed)]
+        if due.exists():
             killed.append(os.kill(team.running["tuner0"].pid, signal.SIGKILL))
 
     on_each_tick(monkeypatch, kill_the_third_trial)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ from keras_caps.experiments.clinical.earlier_runs import as_read_in, reading_set
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
-from keras_caps.experiments.runs.training import History
+from keras_caps.experiments.runs.settings import check_used
+from keras_caps.experiments.runs.training import History, routing_path
+from keras_caps.settings import PHENOTYPING
 
 MODEL, METRICS = "model.keras", "metrics.json"
 SIMULATED = "These stays are simulated: the scores say nothing about real patients."
@@ -84,21 +88,38 @@ def train_phenotyping(
         verbose: Show progress on standard error.
         **settings: Any keyword of `keras_caps.models.phenotyping_network`, and
             `loss` (`"bce"` or `"spread"`), `epochs`, `batch_size`,
-            `learning_rate`, `weight_decay`, `average_epochs`, `primary_weight`
-            and `seed`.
+            `learning_rate`, `weight_decay`, `average_epochs`, `primary_weight`,
+            `schedule_epochs` and `seed`. `preset="physionet2012"` gives the
+            defaults that the command has for that dataset.
 
     Raises:
         InputError: If a setting or the folder cannot be used, or training diverges.
     """
-    settings = complete(settings)
+    chosen = complete(settings)
+    check_used(PHENOTYPING, settings, None if overwrite else out)
+    check_primary_weight(cohort, chosen)
     cohort = as_read_in(cohort, out, overwrite)
-    recorded = run_settings(cohort, settings)
-    with RunFolder(out, recorded, outputs=(MODEL, METRICS), overwrite=overwrite) as run:
-        data = EncodedCohort(cohort, settings["steps"])
-        model = data.network(settings)
-        history = fit_network(model, data, settings, folder=run, verbose=verbose)
+    with RunFolder(
+        out,
+        run_settings(cohort, chosen),
+        outputs=(MODEL, METRICS),
+        overwrite=overwrite,
+        defaults=PHENOTYPING.defaults(),
+    ) as run:
+        data = TrainingCohort(cohort, chosen["steps"])
+        model = data.network(chosen)
+        history = fit_network(model, data, chosen, folder=run, verbose=verbose)
         metrics = save_results(model, data, history, run)
     return PhenotypingResult(model, metrics, run.path)
+
+
+def check_primary_weight(cohort: Cohort, settings: dict[str, Any]) -> None:
+    is_set = settings["primary_weight"] != PHENOTYPING.defaults()["primary_weight"]
+    if is_set and cohort.primary_label is None:
+        warnings.warn(
+            f"There is no use for primary_weight: {cohort.name} has no primary label.",
+            stacklevel=3,
+        )
 
 
 def run_settings(cohort: Cohort, settings: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +144,7 @@ def save_results(
         "data": cohort.describe(),
         "model": model.name,
         "parameters": count_parameters(model),
+        "routing_path": routing_path(history),
         "best_epoch": history[-1]["best_epoch"],
         "test": scores.summary(test, data.predict(model, "test"), names),
         "validation": scores.summary(*held_out, names),

@@ -16,8 +16,9 @@ from sklearn.linear_model import LogisticRegression
 from keras_caps.experiments.clinical import bootstrap
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.settings import schedule_epochs
 from keras_caps.experiments.runs.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import SpreadLoss
@@ -60,7 +61,7 @@ def compile_core(
             raise InputError(
                 "The spread loss compares labels, so it needs two or more."
             )
-        steps = max(1, batches * settings["epochs"] // 2)
+        steps = max(1, batches * schedule_epochs(settings) // 2)
         linear = keras.optimizers.schedules.PolynomialDecay
         margin = SpreadMargin(margin=linear(_MARGINS[0], steps, _MARGINS[1]))
         scores, loss = margin(scores), SpreadLoss(margin, multi_label=True)
@@ -73,7 +74,7 @@ def compile_core(
         ema_momentum=1 - 1 / max(horizon, 1),
     )
     trainer = keras.Model(core.input, scores)
-    trainer.compile(optimizer, loss, steps_per_execution=8)
+    trainer.compile(optimizer, loss, steps_per_execution=devices.steps_at_once(core, 8))
     return trainer
 
 
@@ -87,7 +88,8 @@ def validation_scores(
         return {"val_loss": math.nan}
     if settings["loss"] == "spread":
         # At the final margin throughout, so that epochs can be compared.
-        loss = SpreadLoss(_MARGINS[1], multi_label=True)(labels, scores)
+        spread = SpreadLoss(_MARGINS[1], multi_label=True, reduction=None)
+        loss = ops.mean(spread(labels, scores))
     else:
         weights = label_weights(cohort, settings["primary_weight"])
         loss = (cross_entropy(labels, scores) * weights).mean()
@@ -106,9 +108,8 @@ def fit_network(
     data: EncodedCohort,
     settings: Mapping[str, Any],
     *,
-    folder: RunFolder | None = None,
     on_best: Callable[[int], None] | None = None,
-    verbose: bool = True,
+    **fit_options: Any,
 ) -> History:
     """Trains a model made by `data.network(settings)`, as `training.fit` does."""
     if settings["model"] == "logistic":
@@ -123,11 +124,10 @@ def fit_network(
         validate=lambda _: validation_scores(model, data, settings),
         monitor="val_loss",
         mode="min",
-        folder=folder,
         halve_after=HALVE_AFTER,
         stop_after=STOP_AFTER,
         on_best=on_best,
-        verbose=verbose,
+        **fit_options,
     )
 
 

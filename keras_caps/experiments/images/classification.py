@@ -1,6 +1,5 @@
 """Trains and scores an image classifier."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping
@@ -14,36 +13,28 @@ from keras_caps.experiments.images.batches import (
     shuffled_batches,
     steps_per_epoch,
 )
+from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.routing_settings import RoutingSettings
 from keras_caps.experiments.runs.run_folder import RunFolder
-from keras_caps.experiments.runs.training import History, fit
+from keras_caps.experiments.runs.settings import (
+    check_used,
+    complete,
+    routing_options,
+    schedule_epochs,
+)
+from keras_caps.experiments.runs.training import History, fit, routing_path
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import MarginLoss, SpreadLoss
 from keras_caps.models.images import (
     DECODER,
-    default_routing,
     image_network,
     with_decoder,
 )
+from keras_caps.settings import IMAGES
 
 # Each split's images `[count, rows, columns, channels]`, and what is known of them.
 ImageSplits = Mapping[str, tuple[np.ndarray, np.ndarray]]
 _RECONSTRUCTION_WEIGHT = 0.0005  # of the sum of squared errors, as in CapsNet
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageSettings(RoutingSettings):
-    network: str = "small"
-    capsule_types: int | None = None
-    capsule_dim: int = 16
-    capsule_dropout: float = 0.0
-    shift: int = 0
-    mirror: bool = False
-    epochs: int = 6
-    batch_size: int = 64
-    learning_rate: float | None = None
-    seed: int = 0
 
 
 def fingerprint(splits: ImageSplits) -> str:
@@ -55,93 +46,107 @@ def fingerprint(splits: ImageSplits) -> str:
     return digest.hexdigest()[:16]
 
 
-def build_classifier(splits: ImageSplits, settings: ImageSettings) -> keras.Model:
-    keras.utils.set_random_seed(settings.seed)
-    routing = settings.routing or default_routing(settings.network)
-    steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
-    options = settings.routing_options(routing, steps)
-    if settings.network == "plain" and (options or settings.routing):
-        raise InputError("The plain network has no routing to choose or set.")
+def build_classifier(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.Model:
+    settings = IMAGES.in_effect(settings)
+    keras.utils.set_random_seed(settings["seed"])
+    steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
+    options = {}
+    if settings["routing"]:
+        options = routing_options(settings, steps * schedule_epochs(settings))
     shape = splits["train"][0].shape[1:]
-    if settings.shift not in range(min(shape[:2])):
+    if settings["shift"] not in range(min(shape[:2])):
         raise InputError(
             "`shift` must be a whole number of pixels, from 0 to below the images' "
-            f"size {shape[:2]}. Received: shift={settings.shift!r}"
+            f"size {shape[:2]}. Received: shift={settings['shift']!r}"
         )
     try:
         return image_network(
             shape,
             1 + max(int(labels.max()) for _, labels in splits.values()),
-            network=settings.network,
-            routing=routing,
-            capsule_types=settings.capsule_types,
-            capsule_dim=settings.capsule_dim,
-            capsule_dropout=settings.capsule_dropout,
+            network=settings["network"],
+            routing=settings["routing"],
+            capsule_types=settings["capsule_types"],
+            capsule_dim=settings["capsule_dim"],
+            capsule_dropout=settings["capsule_dropout"],
             **options,
         )
     except ValueError as error:
         raise InputError(
-            f"Cannot build the {settings.network} network for images of shape "
+            f"Cannot build the {settings['network']} network for images of shape "
             f"{shape}: {error}"
         ) from error
 
 
 def accuracy(classifier: keras.Model, images: np.ndarray, labels: np.ndarray) -> float:
-    scores = classifier.predict(images, batch_size=100, verbose=0)
+    scores = devices.predict(classifier, images)
     return float(np.mean(scores.argmax(axis=1) == labels))
 
 
 def fit_classifier(
     classifier: keras.Model,
     splits: ImageSplits,
-    settings: ImageSettings,
+    settings: Mapping[str, Any],
     **fit_options: Any,
 ) -> tuple[History, keras.Model]:
     """Trains with the network's own loss. Also returns the model that was compiled."""
     import tensorflow as tf
 
-    steps = steps_per_epoch(splits["train"][0], settings.batch_size)
-    trainer = classifier
+    settings = IMAGES.in_effect(settings)
+    steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
+    all_steps = steps * schedule_epochs(settings)
+    if settings["batch_size"] % (count := devices.replicas(classifier)):
+        # Rows to fill it up would count in the batch normalisation's statistics.
+        raise InputError(
+            f"A batch of {settings['batch_size']} images cannot be split over {count} "
+            f"devices. Choose a multiple of {count} (--batch-size)."
+        )
+    trainer, network = classifier, settings["network"]
     loss: Any = MarginLoss()
     weights = None
-    if settings.network == "plain":
+    if network == "plain":
         loss = keras.losses.SparseCategoricalCrossentropy()
-    elif settings.network == "matrix":
+    elif network == "matrix":
         rising = keras.optimizers.schedules.PolynomialDecay
-        margin = SpreadMargin(
-            rising(0.2, steps * settings.epochs, 0.9), dtype="float32"
-        )
+        margin = SpreadMargin(rising(0.2, all_steps, 0.9), dtype="float32")
         trainer = keras.Model(classifier.input, margin(classifier.output))
         loss = SpreadLoss(margin)
-    elif settings.network == "capsnet":
+    elif network == "capsnet":
         trainer, pixels = with_decoder(classifier), splits["train"][0][0].size
         loss = {"scores": loss, "reconstruction": "mse"}
         weights = {"scores": 1.0, "reconstruction": _RECONSTRUCTION_WEIGHT * pixels}
-    rate = settings.learning_rate or (1e-3 if settings.network == "capsnet" else 5e-3)
-    trainer.compile(one_cycle_adam(rate, steps * settings.epochs), loss, weights)
+    trainer.compile(one_cycle_adam(settings["learning_rate"], all_steps), loss, weights)
 
     def make_batch(images: Any, labels: Any) -> tuple[Any, Any]:
         images, labels = tf.cast(images, "float32"), tf.cast(labels, "int32")
-        if settings.network != "capsnet":
+        if network != "capsnet":
             return images, labels
         targets = {"scores": labels, "reconstruction": images / 255}
         return {"image": images, "label": labels}, targets
+
+    def validate(_: keras.Model) -> dict[str, float]:
+        images, labels = splits["validation"]
+        scores = devices.predict(classifier, images)
+        # The spread loss keeps its final margin, so that epochs can be compared.
+        kind = {"plain": type(loss), "matrix": SpreadLoss}.get(network, MarginLoss)
+        losses = kind(reduction=None)(labels, scores)
+        return {
+            "val_loss": float(keras.ops.mean(losses)),
+            "val_accuracy": np.mean(scores.argmax(axis=1) == labels),
+        }
 
     history = fit(
         trainer,
         shuffled_batches(
             make_batch,
             splits["train"],
-            batch_size=settings.batch_size,
+            batch_size=settings["batch_size"],
             steps=steps,
-            seed=settings.seed,
-            shift=settings.shift,
-            mirror=settings.mirror,
+            seed=settings["seed"],
+            shift=settings["shift"],
+            mirror=settings["mirror"],
         ),
-        epochs=settings.epochs,
-        validate=lambda _: {
-            "val_accuracy": accuracy(classifier, *splits["validation"])
-        },
+        epochs=settings["epochs"],
+        validate=validate,
         monitor="val_accuracy",
         mode="max",
         **fit_options,
@@ -174,21 +179,27 @@ def train_image_classifier(
     Returns:
         What `metrics.json` holds.
     """
-    chosen = ImageSettings(**settings)
+    chosen = complete(IMAGES, settings)
+    check_used(IMAGES, settings)
     classifier = build_classifier(splits, chosen)
-    record = dataclasses.asdict(chosen) | {"data": fingerprint(splits)}
-    outputs = ("model.keras", "decoder.keras", "metrics.json")
-    with RunFolder(out, record, outputs=outputs, overwrite=overwrite) as folder:
+    with RunFolder(
+        out,
+        chosen | {"data": fingerprint(splits)},
+        outputs=("model.keras", "decoder.keras", "metrics.json"),
+        overwrite=overwrite,
+        defaults=IMAGES.defaults(),
+    ) as folder:
         history, trainer = fit_classifier(classifier, splits, chosen, folder=folder)
         with folder.writing("model.keras") as path:
             keras.Model(classifier.input, classifier.output).save(path)
-        if chosen.network == "capsnet":
+        if chosen["network"] == "capsnet":
             with folder.writing("decoder.keras") as path:
                 trainer.get_layer(DECODER).save(path)
         metrics = {
             "test_accuracy": accuracy(classifier, *splits["test"]),
             "validation_accuracy": max(row["val_accuracy"] for row in history),
             "weights": classifier.count_params(),
+            "routing_path": routing_path(history),
             **training_time(history),
             "history": history,
         }

@@ -1,8 +1,8 @@
 """Trains and scores the network that groups shapes without labels."""
 
-import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -18,59 +18,51 @@ from keras_caps.experiments.images.classification import (
     fingerprint,
     training_time,
 )
+from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.routing_settings import RoutingSettings
 from keras_caps.experiments.runs.run_folder import RunFolder
-from keras_caps.experiments.runs.training import History, fit
+from keras_caps.experiments.runs.settings import (
+    check_used,
+    complete,
+    routing_options,
+    schedule_epochs,
+)
+from keras_caps.experiments.runs.training import History, fit, routing_path
 from keras_caps.experiments.shapes.plots import plot_groups
 from keras_caps.experiments.shapes.score import grouping_scores
 from keras_caps.layers import ROUTINGS
 from keras_caps.models.grouping import grouping_network, reconstruction_distance
+from keras_caps.settings import SHAPES
 
 GROUPS = 4
 # Scoring is slow beside training, so an epoch is checked on this many images.
 _VALIDATED = 1000
-# The best in the temperature study.
-_TEMPERATURE_START, _TEMPERATURE, _KL_WEIGHT = 0.3, 0.03, 0.5
-_STUDIED_ITERATIONS = 5
 
 
-@dataclasses.dataclass(frozen=True)
-class GroupingSettings(RoutingSettings):
-    routing: str = "agglomerative"
-    iterations: int | None = 5
-    network: str = "small"
-    primary_dim: int | None = None
-    capsule_dim: int = 16
-    epochs: int = 5
-    batch_size: int = 32
-    learning_rate: float | None = None
-    seed: int = 0
-
-
-def _with_studied_defaults(settings: GroupingSettings) -> GroupingSettings:
+def _in_effect(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with the defaults of the temperature study fitted to them."""
+    settings = SHAPES.in_effect(given)
     # More rounds sharpen the couplings further, and their gradient grows noisy.
-    warmer = max(1, (settings.iterations or 0) / _STUDIED_ITERATIONS)
-    if settings.routing == "dynamic" and settings.kl_weight is None:
-        return dataclasses.replace(settings, kl_weight=_KL_WEIGHT * warmer)
-    if settings.routing == "agglomerative" and settings.temperature is None:
-        return dataclasses.replace(
-            settings,
-            temperature=_TEMPERATURE * warmer,
-            temperature_start=settings.temperature_start or _TEMPERATURE_START,
-        )
+    warmer = max(1, (settings["iterations"] or 0) / SHAPES.defaults()["iterations"])
+    for name in "kl_weight", "temperature":
+        if settings[name] and given.get(name) is None:
+            settings[name] *= warmer
+    if given.get("temperature") is not None:
+        settings["temperature_start"] = given.get("temperature_start")
     return settings
 
 
-def build_grouping(splits: ImageSplits, settings: GroupingSettings) -> keras.Model:
-    keras.utils.set_random_seed(settings.seed)
-    steps = settings.epochs * steps_per_epoch(splits["train"][0], settings.batch_size)
-    settings = _with_studied_defaults(settings)
+def build_grouping(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.Model:
+    settings = _in_effect(settings)
+    keras.utils.set_random_seed(settings["seed"])
+    steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
     try:
-        options = settings.routing_options(settings.routing, steps)
-        routing = ROUTINGS[settings.routing](GROUPS, settings.capsule_dim, **options)
+        options = routing_options(settings, steps * schedule_epochs(settings))
+        routing = ROUTINGS[settings["routing"]](
+            GROUPS, settings["capsule_dim"], **options
+        )
         return grouping_network(
-            routing, network=settings.network, primary_dim=settings.primary_dim
+            routing, network=settings["network"], primary_dim=settings["primary_dim"]
         )
     except ValueError as error:
         raise InputError(f"Cannot build the grouping network: {error}") from error
@@ -80,26 +72,26 @@ def evaluate(
     model: keras.Model, images: np.ndarray, groups: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The model's outputs, and each image's score."""
-    outputs = model.predict(images.astype("float32"), batch_size=100, verbose=0)
+    outputs = devices.predict(model, images.astype("float32"))
     return outputs, grouping_scores(groups, outputs["groups"].argmax(axis=-1))
 
 
 def fit_grouping(
     model: keras.Model,
     splits: ImageSplits,
-    settings: GroupingSettings,
+    settings: Mapping[str, Any],
     **fit_options: Any,
 ) -> History:
     """The true groups are only reported: the loss picks the best epoch too."""
     import tensorflow as tf
 
-    steps = steps_per_epoch(splits["train"][0], settings.batch_size)
-    rate = settings.learning_rate or (5e-3 if settings.network == "small" else 1e-3)
+    settings = _in_effect(settings)
+    steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
     trainer = keras.Model(model.input, model.output["reconstruction"])
     trainer.compile(
-        one_cycle_adam(rate, steps * settings.epochs),
+        one_cycle_adam(settings["learning_rate"], steps * schedule_epochs(settings)),
         reconstruction_distance,
-        steps_per_execution=min(steps, 25),
+        steps_per_execution=devices.steps_at_once(model, min(steps, 25)),
     )
     images, groups = (x[:_VALIDATED] for x in splits["validation"])
 
@@ -113,14 +105,14 @@ def fit_grouping(
     batches = shuffled_batches(
         lambda images: (tf.cast(images, "float32"),) * 2,
         splits["train"][:1],
-        batch_size=settings.batch_size,
+        batch_size=settings["batch_size"],
         steps=steps,
-        seed=settings.seed,
+        seed=settings["seed"],
     )
     return fit(
         trainer,
         batches,
-        epochs=settings.epochs,
+        epochs=settings["epochs"],
         validate=validate,
         monitor="val_loss",
         mode="min",
@@ -131,22 +123,30 @@ def fit_grouping(
 def run_grouping(
     splits: ImageSplits,
     out: str | os.PathLike[str],
-    settings: GroupingSettings,
+    settings: Mapping[str, Any],
     *,
     test: bool = True,
     **folder_options: Any,
 ) -> dict[str, Any]:
-    record = dataclasses.asdict(settings) | {"data": fingerprint(splits), "test": test}
-    outputs = ("model.keras", "metrics.json", "groups.png")
-    model = build_grouping(splits, settings)
-    with RunFolder(out, record, outputs=outputs, **folder_options) as folder:
+    chosen = complete(SHAPES, settings)
+    check_used(SHAPES, settings)
+    model = build_grouping(splits, chosen)
+    with RunFolder(
+        out,
+        chosen | {"data": fingerprint(splits), "test": test},
+        outputs=("model.keras", "metrics.json", "groups.png"),
+        defaults=SHAPES.defaults(),
+        **folder_options,
+    ) as folder:
         if folder.finished:
-            return json.loads(folder.claim("metrics.json").read_text())
+            with folder.reading("metrics.json") as path:
+                return json.loads(path.read_text())
         history = fit_grouping(model, splits, settings, folder=folder)
         with folder.writing("model.keras") as path:
             model.save(path)
         best = history[int(history[-1]["best_epoch"]) - 1]
         metrics = {"validation_ami": best["val_ami"], **training_time(history)}
+        metrics["routing_path"] = routing_path(history)
         if test:
             found, scores = evaluate(model, *splits["test"])
             metrics |= {"test_ami": scores.mean(), "test_images": len(scores)}
@@ -177,4 +177,4 @@ def train_grouping(
     Returns:
         What `metrics.json` holds.
     """
-    return run_grouping(splits, out, GroupingSettings(**settings), overwrite=overwrite)
+    return run_grouping(splits, out, settings, overwrite=overwrite)

@@ -1,25 +1,27 @@
 """The table of Wang and Liu, with baselines, and a study of the temperature."""
 
 import dataclasses
+import gc
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.images.classification import ImageSplits
 from keras_caps.experiments.runs.run_folder import atomic
-from keras_caps.experiments.shapes.grouping import GroupingSettings, run_grouping
+from keras_caps.experiments.runs.settings import complete
+from keras_caps.experiments.shapes.grouping import run_grouping
 from keras_caps.experiments.shapes.plots import plot_temperatures
 from keras_caps.experiments.shapes.score import (
     connected_components,
     grouping_scores,
     k_means,
 )
+from keras_caps.settings import SHAPES, routings_with
 
 PUBLISHED = {
     "dynamic": {3: 0.647, 5: 0.830, 10: 0.862, 15: 0.879},
@@ -44,10 +46,11 @@ class ShapesStudy:
     overwrite: bool = False
 
     def _run(self, name: str, *, test: bool, **settings: Any) -> dict[str, Any]:
-        chosen = GroupingSettings(**{**self.settings, **settings})
-        name = f"{name}-seed{chosen.seed}"
+        chosen = {**self.settings, **settings}
+        name = f"{name}-seed{complete(SHAPES, chosen)['seed']}"
         print(f"Run {name}", file=sys.stderr)
-        keras.backend.clear_session()
+        # Not `clear_session`, which forgets the precision and the devices.
+        gc.collect()
         return run_grouping(
             self.splits,
             Path(self.out, name),
@@ -67,16 +70,20 @@ class ShapesStudy:
         """Test scores. With one iteration the couplings are uniform: the control."""
         rows = []
         for routing in routings:
-            for count in iterations:
+            iterates = routing in routings_with("iterations")
+            for count in iterations if iterates else [1]:
                 metrics = self._run(
-                    f"{routing}-{count}", test=True, routing=routing, iterations=count
+                    f"{routing}-{count}",
+                    test=True,
+                    routing=routing,
+                    iterations=count if iterates else None,
                 )
                 rows.append(
                     {
                         "method": routing,
                         "iterations": str(count),
                         "test_ami": metrics["test_ami"],
-                        "published": PUBLISHED[routing].get(count),
+                        "published": PUBLISHED.get(routing, {}).get(count),
                         "training_cpu_seconds": round(metrics["cpu_seconds"]),
                     }
                 )

@@ -8,8 +8,10 @@ from typing import Any
 
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import as_read_in
-from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping import run_settings
+from keras_caps.experiments.clinical.phenotyping import (
+    check_primary_weight,
+    run_settings,
+)
 from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.clinical.study import figures, report
 from keras_caps.experiments.clinical.study.analysis import (
@@ -19,25 +21,15 @@ from keras_caps.experiments.clinical.study.analysis import (
 )
 from keras_caps.experiments.clinical.study.runs import Run, run_once
 from keras_caps.experiments.clinical.study.verdicts import verdicts
+from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.settings import check_used
+from keras_caps.settings import DEFAULT_STUDY_MODELS, PHENOTYPING, STUDY_MODELS
 
 REPORT = "report.html"
 _DESIGN = "study.json"
-# What sets each model of the study apart from spectral capsules.
-ARMS: dict[str, dict[str, Any]] = {
-    "spectral": {},
-    "em": {"model": "em"},
-    "gru": {"model": "gru"},
-    "conv": {"model": "conv"},
-    "logistic": {"model": "logistic"},
-    "no-skip": {"skip": False},
-    "spread": {"loss": "spread"},
-    "dynamic": {"model": "dynamic"},
-    "agglomerative": {"model": "agglomerative"},
-}
-DEFAULT_ARMS = ("spectral", "em", "gru", "conv", "logistic", "no-skip", "spread")
 _SWEPT = ("spectral", "em")
 
 
@@ -45,7 +37,7 @@ def study_phenotyping(
     cohort: Cohort,
     out: str | os.PathLike[str],
     *,
-    models: Sequence[str] = DEFAULT_ARMS,
+    models: Sequence[str] = DEFAULT_STUDY_MODELS,
     seeds: int = 5,
     sweep_rates: Sequence[float] = (0.001, 0.01, 0.1),
     sweep_epochs: int = 2,
@@ -61,8 +53,8 @@ def study_phenotyping(
         cohort: The data.
         out: The study's folder. An unfinished study there resumes, and repeats
             none of its finished runs, even with other models, seeds or rates.
-        models: The models to compare. Besides the defaults there are `"dynamic"`
-            and `"agglomerative"`. `"no-skip"` and `"spread"` are spectral capsules
+        models: The models to compare. Besides the defaults there are the other
+            routings. `"no-skip"` and `"spread"` are spectral capsules
             without the skip connection and with the spread loss.
         seeds: How many times to train each, with seeds counted up from `seed`.
         sweep_rates: The learning rates to try spectral and EM capsules at.
@@ -87,10 +79,13 @@ def study_phenotyping(
     _check(models, counts, settings)
     check_label_names(cohort)
     cohort = as_read_in(cohort, out, overwrite)
-    models = [arm for arm in ARMS if arm in models]
+    models = [arm for arm in STUDY_MODELS if arm in models]
     if len(cohort.label_names) < 2 and "spread" in models:
         models.remove("spread")  # It compares labels with one another.
     base, rates = complete(settings), sorted(set(sweep_rates))
+    variants = [STUDY_MODELS[arm] for arm in models]
+    check_used(PHENOTYPING, settings, None if overwrite else out, variants)
+    check_primary_weight(cohort, base)
 
     # A run's arm, its learning rate if it is in the sweep, and its settings.
     plan: list[tuple[str, float | None, dict[str, Any]]] = []
@@ -98,18 +93,28 @@ def study_phenotyping(
         seeded = base | {"seed": base["seed"] + repeat}
         # Logistic regression has one solution, whatever the seed.
         arms = [arm for arm in models if arm != "logistic" or repeat == 0]
-        plan += [(arm, None, seeded | ARMS[arm]) for arm in arms]
+        plan += [(arm, None, seeded | STUDY_MODELS[arm]) for arm in arms]
         for tried in rates if repeat < sweep_seeds else ():
             brief = complete(seeded | {"learning_rate": tried, "epochs": sweep_epochs})
-            plan += [(arm, tried, brief | ARMS[arm]) for arm in _SWEPT if arm in models]
+            plan += [
+                (arm, tried, brief | STUDY_MODELS[arm])
+                for arm in _SWEPT
+                if arm in models
+            ]
     plan.sort(key=lambda run: run[1] is not None)
 
     # The design changes no single run, so it may differ when a study resumes.
     design = {"models": models, "sweep_rates": rates} | counts
     recorded = run_settings(cohort, base)
     outputs = (REPORT, _DESIGN, *(f"{name}.csv" for name in (*TABLES, "verdicts")))
-    with RunFolder(out, recorded, outputs=outputs, overwrite=overwrite) as folder:
-        data = EncodedCohort(cohort, base["steps"])
+    with RunFolder(
+        out,
+        recorded,
+        outputs=outputs,
+        overwrite=overwrite,
+        defaults=PHENOTYPING.defaults(),
+    ) as folder:
+        data = TrainingCohort(cohort, base["steps"])
         runs: dict[str, list[Run]] = {}
         sweep: dict[tuple[str, float], list[Run]] = {}
         for number, (arm, rate, chosen) in enumerate(plan, start=1):
@@ -139,9 +144,13 @@ def study_phenotyping(
 def _check(
     models: Sequence[str], counts: dict[str, int], settings: dict[str, Any]
 ) -> None:
-    if isinstance(models, str) or "spectral" not in models or set(models) - set(ARMS):
+    if (
+        isinstance(models, str)
+        or "spectral" not in models
+        or set(models) - set(STUDY_MODELS)
+    ):
         raise InputError(
-            f"`models` must include 'spectral', and be among {list(ARMS)}. "
+            f"`models` must include 'spectral', and be among {list(STUDY_MODELS)}. "
             f"Received: models={models!r}"
         )
     for name, count in counts.items():

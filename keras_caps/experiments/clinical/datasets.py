@@ -1,0 +1,107 @@
+"""The clinical datasets of `tfds_builders`, as cohorts."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.runs.prepared import read_batches
+
+_Folder = str | os.PathLike[str] | None
+
+
+def prepare_builder(
+    dataset: str, data: _Folder, resources: _Folder, config: str, stays: int | None
+) -> Any:
+    """The dataset's TFDS builder, prepared."""
+    from tfds_builders import DataError, mimic3_phenotyping, physionet2012
+
+    if dataset not in ("mimic3", "physionet2012"):
+        raise DataError(
+            f"The dataset must be mimic3 or physionet2012, not {dataset!r}."
+        )
+    is_mimic = dataset == "mimic3"
+    is_simulated = is_mimic and data is None
+    # Ignoring these would train on other data than the user meant.
+    if stays and not is_simulated:
+        raise DataError(
+            "--stays is the size of the simulated cohort, not of real data."
+        )
+    if (resources or config != "benchmark") and (is_simulated or not is_mimic):
+        raise DataError(
+            "--resources and --config are for MIMIC-III's tables, given with --data."
+        )
+    if is_simulated:
+        print("No --data was given, so the cohort is simulated.", file=sys.stderr)
+        size: dict[str, Any] = {"stays": stays} if stays else {}
+        return mimic3_phenotyping.prepare_simulated(**size)
+    if is_mimic and data is not None:
+        return mimic3_phenotyping.prepare(data, resources=resources, config=config)
+    return physionet2012.prepare(data)
+
+
+def load_cohort(
+    dataset: str = "mimic3",
+    data: _Folder = None,
+    *,
+    resources: _Folder = None,
+    config: str = "benchmark",
+    stays: int | None = None,
+    steps: int | None = None,
+) -> Cohort:
+    """Prepares a dataset unless that has been done, and reads it into memory.
+
+    Args:
+        dataset: `"mimic3"` or `"physionet2012"`.
+        data: The folder of its files. Without it, `"mimic3"` is a simulated cohort
+            and `"physionet2012"` is downloaded.
+        resources: The MIMIC-III benchmark's resource files, if they are not beside
+            the tables.
+        config: MIMIC-III as the `"benchmark"` has it, or `"clean"` of its bugs.
+        stays: The size of the simulated cohort.
+        steps: Keep only this many of each stay's last steps.
+    """
+    builder = prepare_builder(dataset, data, resources, config, stays)
+    about = builder.info.metadata
+    if dataset == "physionet2012":
+        name, dataset, primary = "PhysioNet 2012", builder.name, about["label_names"][0]
+    else:
+        name = "a simulated cohort" if about["simulated"] else "MIMIC-III"
+        name += "" if config == "benchmark" else f" ({config})"
+        dataset, primary = f"{builder.name}/{config}", None
+    cohort = Cohort(
+        *(_read(builder, split, steps) for split in ("train", "validation", "test")),
+        name=name,
+        channel_names=about["channel_names"],
+        label_names=about["label_names"],
+        continuous=about["continuous"],
+        mask_channels=about["mask_channels"],
+        demographics=about.get("demographics"),
+        primary_label=primary,
+        simulated=about["simulated"],
+        source={"dataset": dataset},
+    )
+    sizes = ", ".join(f"{n:,} {k}" for k, n in cohort.describe()["stays"].items())
+    print(f"Stays of {name}: {sizes}", file=sys.stderr)
+    return cohort
+
+
+def _read(builder: Any, split: str, steps: int | None) -> tuple[list[Any], Any]:
+    import tensorflow as tf
+
+    def crop(stay: dict[str, Any]) -> tuple[Any, Any, Any]:
+        series = stay["series"][-steps:] if steps else stay["series"]
+        labels = tf.where(stay.get("known", True), stay["labels"], -1.0)
+        return stay["name"], series, labels
+
+    # Batches cost far less Python than single stays. Sorting by name makes the
+    # order independent of how TFDS happened to shard and shuffle the files.
+    batches = builder.as_dataset(split).map(crop).ragged_batch(256)
+    stays = {}
+    for names, series, labels in read_batches(builder, batches):
+        rows = zip(names.numpy(), series.numpy(), labels.numpy(), strict=True)
+        stays.update({name: (x, y) for name, x, y in rows})
+    ordered = [stays[name] for name in sorted(stays)]
+    return [x for x, _ in ordered], np.stack([y for _, y in ordered])
