@@ -1,7 +1,7 @@
-"""Times the routing layers beside a textbook version and an einsum version.
+"""Times the routing layers beside the same maths written with `einsum`.
 
 python benchmarks/routing.py                  # everything, on every installed backend
-python benchmarks/routing.py --parts speed --cases svd-small svd-large
+python benchmarks/routing.py --parts speed --backends tensorflow --cases dynamic
 
 Run it on a quiet machine. It prints Markdown tables, and writes CSV files and a chart.
 """
@@ -17,19 +17,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from speed.names import CASES, OURS
 
-OURS = "keras-caps"
-CASES = {
-    "svd-small": "top singular vector, 25x32x15",
-    "svd-large": "top singular vector, 10x1152x16",
-    "dynamic": "dynamic, 1152x8 to 10x16",
-    "agglomerative": "agglomerative, 1152x8 to 10x16",
-    "em-small": "EM, 32x15 to 25x15",
-    "em-large": "EM, 1152x16 to 10x16",
-    "conv-em": "EM convolution, 8 to 16 types",
-}
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
-PARTS = ("speed", "memory", "scaling", "phenotyping")
+PARTS = ("speed", "single", "onnx", "memory", "scaling")
 
 
 def measure(backend: str, job: str, **arguments: Any) -> pd.DataFrame:
@@ -54,55 +45,65 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
         print("| " + " | ".join(map(str, line)) + " |", flush=True)
 
 
-def spread(row: Any) -> str:
-    digits = 0 if row.ms >= 100 else 1 if row.ms >= 1 else 2
-    return f"{row.ms:.{digits}f} ({row.low_ms:.{digits}f}-{row.high_ms:.{digits}f})"
+def _runs(backend: str, job: str, flags: argparse.Namespace, **more: Any) -> Any:
+    """Each row has its ratio to our time in the same process."""
+    tables = []
+    for run in range(flags.runs):
+        table = measure(backend, job, cases=flags.cases, seconds=flags.seconds, **more)
+        ours = table[table.contender == OURS].set_index("case").ms
+        tables.append(table.assign(run=run, ratio=table.ms / table.case.map(ours)))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _show_lowest(title: str, table: pd.DataFrame) -> None:
+    rows = []
+    for case, races in table.groupby("case", sort=False):
+        einsum, svd = (races[races.contender == who] for who in ("einsum", "svd"))
+        lowest = einsum.loc[einsum.ratio.idxmin()]
+        ours = races[(races.contender == OURS) & (races.run == lowest.run)].iloc[0]
+        row = {
+            "Case": CASES[case],
+            OURS: f"{ours.ms:.3g}",
+            "Einsum": f"{lowest.ms:.3g} {lowest.get('mode', '')}".strip(),
+            "To einsum": f"{lowest.ratio:.2f}x",
+        }
+        if "share" in ours:
+            row["To SVD"] = f"{svd.ratio.min():.1f}x" if len(svd) else ""
+            row |= {"Of the arithmetic": f"{ours.share:.0%}", "Path": ours.path}
+        rows.append(row)
+    show(f"{title}: median ms in the lowest of {table.run.max() + 1} runs", rows)
+    print(f"\nContenders differ by at most {table.error.max():.0e}.")
 
 
 def speed(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
-    names = "cases", "batches", "passes", "seconds"
-    table = measure(backend, "speed", **{name: getattr(flags, name) for name in names})
-    for (batch, direction), part in table.groupby(["batch", "pass"], sort=False):
-        rows = []
-        for case, race in part.groupby("case", sort=False):
-            ours, textbook, einsum = race.itertuples()
-            rows.append(
-                {
-                    "Case": CASES[case],
-                    OURS: spread(ours),
-                    "Textbook": f"{spread(textbook)} {textbook.mode}",
-                    "Einsum": f"{spread(einsum)} {einsum.mode}",
-                    "To textbook": f"{textbook.ms / ours.ms:.1f}x",
-                    "To einsum": f"{einsum.ms / ours.ms:.2f}x",
-                    "Compile": f"{ours.compile_s:.1f} s",
-                    "Of the limit": f"{ours.share_of_limit:.0%}",
-                }
-            )
-        passes = "forward and backward" if direction == "both" else "forward"
-        show(f"{backend}, batch {batch}, {passes}: median ms (quartiles)", rows)
-    first = table.iloc[0]
-    print(
-        f"\nThis {first.device} multiplies matrices at {first.gflops:.0f} GFLOP/s and "
-        f"reads at {first.gb_per_s:.0f} GB/s. The largest relative difference between "
-        f"contenders, in an output or a gradient, was {table.error.max():.0e}."
-    )
+    table = _runs(backend, "speed", flags)
+    _show_lowest(f"{backend}, batch 64, forward and backward", table)
+    print(f"A large matrix product runs at {table.gflops.median():.0f} GFLOP/s.")
     chart(table, flags.out / f"speed-{backend}.png")
     return table
 
 
+def single(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
+    table = _runs(backend, "speed", flags, batch=1)
+    _show_lowest(f"{backend}, one example, forward", table)
+    return table
+
+
+def onnx(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
+    table = _runs(backend, "onnx", flags)
+    _show_lowest("ONNX Runtime, one example", table)
+    return table
+
+
 def chart(table: pd.DataFrame, path: Path) -> None:
-    batch, direction = table.batch.max(), table["pass"].min()
-    part = table[(table.batch == batch) & (table["pass"] == direction)]
-    times = part.pivot(index="case", columns="contender", values="ms")
-    times = times.loc[part.case.unique()].rename(index=CASES)
-    ratios = times.rdiv(times.textbook, axis=0)[[OURS, "einsum", "textbook"]]
-    axes = ratios.plot.barh(figsize=(8, 5), width=0.8, color=["C0", "C1", "0.6"])
-    for bars in axes.containers[:2]:
-        axes.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
+    einsum = table[table.contender == "einsum"]
+    ratios = einsum.groupby("case", sort=False).ratio.min().rename(index=CASES)
+    axes = ratios.plot.barh(figsize=(7, 5), width=0.7)
+    axes.bar_label(axes.containers[0], fmt="%.1fx", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.08)
-    axes.legend(title=None)
-    axes.set(xlabel=f"Speed relative to the textbook version, batch {batch}", ylabel="")
+    axes.set(xlabel="Speed relative to einsum (the line), lowest run", ylabel="")
     plt.savefig(path, dpi=110, bbox_inches="tight")
     plt.close()
 
@@ -111,17 +112,19 @@ def memory(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
     table = pd.concat(
         measure(backend, "footprint", contender=who, mode=mode, name=case, batch=64)
         for case in flags.cases
-        for who in (OURS, "textbook", "einsum")
-        for mode in MODES[backend][: 1 if who == OURS or "svd" in case else None]
+        for who in (OURS, "einsum")
+        for mode in MODES[backend][
+            : 1 if who == OURS or "spectral" in CASES[case] else None
+        ]
     )
     least = table.groupby(["name", "contender"], sort=False).mib.min()
     rows = [
         {"Case": CASES[case]}
         | {who: f"{mib:.0f}" for who, mib in least[case].items()}
-        | {"Share of textbook": f"{least[case][OURS] / least[case]['textbook']:.2f}"}
+        | {"Share": f"{least[case][OURS] / least[case]['einsum']:.2f}"}
         for case in flags.cases
     ]
-    show(f"{backend}, batch 64: peak MiB above an idle process", rows)
+    show(f"{backend}, batch 64: peak MiB of a step, with its inputs", rows)
     return table
 
 
@@ -137,27 +140,11 @@ def scaling(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
         base, row = run(case), {"Case": CASES[case]}
         changes = {"10x batch": {"batch": 640}, "10x children": {"scale": 10}}
         for title, shape in changes.items():
-            row[title] = "-"
-            if "batch" in shape or case != "conv-em":
-                large = run(case, **shape)
-                row[title] = f"{large.ms / base.ms:.1f}x, {large.mib / base.mib:.1f}x"
-        row["Compile, 15 iterations"] = "-"
-        if case != "conv-em" and "svd" not in case:
-            row["Compile, 15 iterations"] = (
-                f"{run(case, iterations=15).compile_s:.0f} s"
-            )
+            large = run(case, **shape)
+            row[title] = f"{large.ms / base.ms:.1f}x, {large.mib / base.mib:.1f}x"
         rows.append(row)
     show(f"{backend}: growth in time, and in memory", rows)
     return pd.concat(tables)
-
-
-def phenotyping(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
-    table = measure(backend, "phenotyping", seconds=3 * flags.seconds)
-    spectral, em = table.itertuples()
-    row = {"Spectral": spread(spectral), "EM": spread(em)}
-    row["EM over spectral"] = f"{em.ms / spectral.ms:.2f}x"
-    show(f"{backend}: one training step of the phenotyping network, ms", [row])
-    return table
 
 
 def main() -> None:
@@ -169,18 +156,19 @@ def main() -> None:
         "--parts": PARTS,
         "--cases": CASES,
         "--backends": installed,
-        "--passes": ("both", "forward"),
     }.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--batches", nargs="+", type=int, default=[64, 1])
-    parser.add_argument("--seconds", type=float, default=3, help="for each race")
+    parser.add_argument("--runs", type=int, default=3, help="each in a new process")
+    parser.add_argument("--seconds", type=float, default=1, help="for each race")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
     plt.switch_backend("agg")
-    parts = {part.__name__: part for part in (speed, memory, scaling, phenotyping)}
+    parts = {part.__name__: part for part in (speed, single, onnx, memory, scaling)}
     for backend in flags.backends:
         for name in flags.parts:
+            if name == "onnx" and backend != "tensorflow":
+                continue
             table = parts[name](backend, flags)
             table.to_csv(flags.out / f"{name}-{backend}.csv", index=False)
 

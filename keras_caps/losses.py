@@ -5,13 +5,13 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers.base import saveable
 from keras_caps.layers.capsules import shapes_of
 from keras_caps.layers.labels import fit_scores, present_and_absent
 from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.layers.spread_margin import SpreadMargin, restored
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor
 
 __all__ = ["MarginLoss", "SpreadLoss"]
 

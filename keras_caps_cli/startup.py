@@ -42,7 +42,7 @@ def start_backend(*, mixed_precision: bool = False) -> str:
         import keras
         import tensorflow as tf
 
-        from keras_caps.ops.backend import on_accelerator
+        from keras_caps.backend import on_accelerator
 
         accelerated = on_accelerator()
         # XLA announces its first compilation, whatever the log level.

@@ -9,7 +9,16 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A part may import those before it.
-ORDER = ["settings", "ops", "layers", "losses", "models", "experiments", "tuning"]
+ORDER = [
+    "settings",
+    "backend",
+    "ops",
+    "layers",
+    "losses",
+    "models",
+    "experiments",
+    "tuning",
+]
 OWN = ("keras_caps", "keras_caps_cli", "tfds_builders", "benchmarks", "tests")
 
 

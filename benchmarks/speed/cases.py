@@ -1,4 +1,4 @@
-"""What is measured: each case's tensors, and its three contenders."""
+"""What is measured: each case's layer and tensors, and its contenders."""
 
 import dataclasses
 import functools
@@ -10,108 +10,150 @@ import keras
 import numpy as np
 
 import keras_caps
-from benchmarks.speed.baselines import Einsum, Textbook
+from benchmarks.speed import baselines
+from benchmarks.speed.names import OURS
+
+_ETA = 10.0
+# Per entry of a vote: a mean, a deviation and its square in each of three M-steps,
+# and two E-steps.
+_EM_OPERATIONS = 3 * 6 + 2 * 2
 
 
 @dataclasses.dataclass
 class Case:
     """Contenders are functions of `tensors`, and are differentiated by all of them."""
 
+    layer: keras.Layer
     tensors: list[np.ndarray]
     contenders: dict[str, Callable[..., Any]]
     # The least arithmetic of a forward pass that makes each vote once.
     operations: float
-    is_layer: bool = True
+
+    @property
+    def routing(self) -> keras_caps.Routing:
+        return getattr(self.layer, "routing", self.layer)
 
 
-def _baselines(call: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    return {
-        "textbook": functools.partial(call, Textbook()),
-        "einsum": functools.partial(call, Einsum()),
-    }
-
-
-def _singular(batch: int, parents: int, children: int, dim: int) -> Case:
-    random = np.random.default_rng(0)
-    votes = random.normal(size=(batch, parents, children, dim))
-    # Some agreement, so that no tie makes the baselines' gradients meaningless.
-    votes += random.normal(size=(batch, parents, 1, dim))
-    contenders = {"keras-caps": keras_caps.ops.spectral_routing}
-    contenders |= _baselines(lambda style, votes: style.spectral(votes))
-    return Case(
-        [votes.astype("float32")], contenders, 2 * votes.size * dim, is_layer=False
-    )
-
-
-def _layer(
+def _case(
     layer: keras.Layer,
-    shape: tuple[int, ...],
-    baseline: Callable[..., Any],
+    shapes: list[tuple[int, ...]],
     operations: float,
+    **others: Callable[..., Any],
 ) -> Case:
     random = np.random.default_rng(0)
-    pose = random.normal(size=shape).astype("float32") / math.sqrt(shape[-1])
-    activation = random.uniform(size=shape[:-1]).astype("float32")
-    layer.build([shape, shape[:-1]])
-    # A baseline takes the kernel first, and then EM's two betas.
-    variables = sorted(layer.trainable_variables, key=lambda v: v.name != "kernel")
+    pose = random.normal(size=shapes[0]).astype("float32") / math.sqrt(shapes[0][-1])
+    if len(shapes[0]) > len(shapes[1]) + 1:
+        # Some agreement, so that no tie makes the baselines' gradients meaningless.
+        pose += pose[:, :, :1].copy()
+    activation = random.uniform(size=shapes[1]).astype("float32")
+    layer.build(shapes)
+    routing = getattr(layer, "routing", layer)
+    # A baseline takes the transform's weights first.
+    own = routing.transform_layer.weights if routing.transform_layer else []
+    variables = [
+        *own,
+        *(v for v in layer.trainable_weights if v.path not in {w.path for w in own}),
+    ]
 
-    def ours(pose: Any, activation: Any, *weights: Any) -> Any:
+    def ours(pose: Any, activation: Any, *weights: Any, training: bool = True) -> Any:
         with keras.StatelessScope(list(zip(variables, weights, strict=True))):
-            return layer((pose, activation))
+            return layer((pose, activation), training=training)
 
-    tensors = [pose, activation, *(v.numpy() for v in variables)]
-    return Case(tensors, {"keras-caps": ours} | _baselines(baseline), operations)
+    tensors = [pose, activation, *(keras.ops.convert_to_numpy(v) for v in variables)]
+    return Case(layer, tensors, {OURS: ours} | others, operations)
 
 
-def _pooling(name: str, batch: int, children: int, iterations: int) -> Case:
+def _spectral(
+    transform: str | None, shape: tuple, parents: int, dim: int, **more: Any
+) -> Case:
+    batch, children, child_dim = shape
+    layer = keras_caps.SpectralCapsule(
+        parents, dim, eta=_ETA, transform=transform or "linear", **more
+    )
+
+    def baseline(solve: Callable, pose: Any, activation: Any, *weights: Any) -> Any:
+        *own, threshold = weights
+        if transform == "linear":
+            votes = baselines.linear(pose * activation[..., None], *own)
+        else:
+            votes = baselines.residual(pose, *own) if transform else pose
+            votes = votes * activation[:, None, :, None]
+        return baselines.spectral(solve, votes, threshold, _ETA)
+
+    cost = {None: 0, "linear": child_dim, "residual": child_dim + dim}[transform]
+    case = _case(
+        layer,
+        [shape if transform else (batch, parents, children, dim), shape[:2]],
+        batch * parents * children * dim * (2 * cost + dim),
+        svd=functools.partial(baseline, baselines.by_svd),
+        einsum=functools.partial(baseline, baselines.by_eigh),
+    )
+    if transform:
+        case.tensors[1][:, 0] = math.sqrt(children)  # one child leads, so nothing ties
+    return case
+
+
+def _pooling(
+    name: str, shape: tuple, parents: int, dim: int, iterations: int, **more: Any
+) -> Case:
     # Warm enough that rounding cannot flip a coupling between contenders.
     options: dict[str, Any] = {"temperature": 0.3} if name == "agglomerative" else {}
-    return _layer(
-        keras_caps.layers.ROUTINGS[name](10, 16, iterations=iterations, **options),
-        (batch, children, 8),
-        lambda style, *x: getattr(style, name)(*x, iterations, **options),
-        2 * batch * children * 10 * 16 * (8 + 2 * iterations - 1),
+    make = keras_caps.layers.ROUTINGS[name]
+    return _case(
+        make(parents, dim, iterations=iterations, **options, **more),
+        [shape, shape[:-1]],
+        2 * math.prod(shape[:2]) * parents * dim * (shape[2] + 2 * iterations - 1),
+        einsum=lambda *x: getattr(baselines, name)(*x, iterations, **options),
     )
 
 
-# Per vote: a mean, a deviation and its square in each of three M-steps, and two
-# E-steps.
-_EM_OPERATIONS = 3 * 6 + 2 * 2
-
-
-def _em(batch: int, children: int, parents: int, dim: int, iterations: int) -> Case:
-    return _layer(
-        keras_caps.EMRouting(parents, dim, iterations=iterations, transform="linear"),
-        (batch, children, dim),
-        lambda style, pose, activation, kernel, *betas: style.em(
-            style.linear(pose, kernel), activation, *betas
+def _em(shape: tuple, parents: int, dim: int, **more: Any) -> Case:
+    return _case(
+        keras_caps.EMRouting(parents, dim, transform="linear", **more),
+        [shape, shape[:-1]],
+        math.prod(shape[:2]) * parents * dim * (2 * shape[2] + _EM_OPERATIONS),
+        einsum=lambda pose, activation, kernel, *betas: baselines.em(
+            baselines.linear(pose, kernel), activation, *betas
         ),
-        batch * children * parents * dim * (2 * dim + _EM_OPERATIONS),
     )
 
 
-def _conv_em(batch: int) -> Case:
-    routing = keras_caps.EMRouting(16, 16, transform="matrix")
-    return _layer(
+def _conv_em(batch: int, scale: int, **more: Any) -> Case:
+    routing = keras_caps.EMRouting(16, 16, transform="matrix", **more)
+    shape = batch, 14, 14, 8 * scale, 16
+    return _case(
         keras_caps.ConvCapsule2D(routing, 3, strides=2),
-        (batch, 14, 14, 8, 16),
-        lambda style, *tensors: style.conv_em(*tensors),
-        batch * 6 * 6 * 72 * 16 * 16 * (2 * 4 + _EM_OPERATIONS),
+        [shape, shape[:-1]],
+        batch * 6 * 6 * 72 * scale * 16 * 16 * (2 * 4 + _EM_OPERATIONS),
+        einsum=baselines.conv_em,
     )
 
 
-def make_case(name: str, batch: int, scale: int = 1, iterations: int = 0) -> Case:
-    """`scale` multiplies the children, and `iterations` replaces the usual count."""
+def make_case(name: str, batch: int, scale: int = 1, **options: Any) -> Case:
+    """`name` is a key of `names.CASES`, and `scale` multiplies the children."""
     keras.utils.set_random_seed(0)
-    many = 1152 * scale
-    makers: dict[str, Callable[[], Case]] = {
-        "svd-small": lambda: _singular(batch, 25, 32 * scale, 15),
-        "svd-large": lambda: _singular(batch, 10, many, 16),
-        "dynamic": lambda: _pooling(name, batch, many, iterations or 3),
-        "agglomerative": lambda: _pooling(name, batch, many, iterations or 5),
-        "em-small": lambda: _em(batch, 32 * scale, 25, 15, iterations or 3),
-        "em-large": lambda: _em(batch, many, 10, 16, iterations or 3),
-        "conv-em": lambda: _conv_em(batch),
+    if name.endswith("-odd") and batch > 3:
+        batch -= 3
+
+    def of(children: int, child_dim: int) -> tuple[int, int, int]:
+        return batch, children * scale, child_dim
+
+    shared = {"share_transform": True} if name.startswith("shared") else {}
+    table: dict[str, Any] = {
+        "votes-small": (_spectral, None, of(32, 15), 25, 15),
+        "votes-large": (_spectral, None, of(1152, 16), 10, 16),
+        "spectral-linear": (_spectral, "linear", of(1152, 8), 10, 16),
+        "spectral-residual": (_spectral, "residual", of(32, 15), 25, 15),
+        "spectral-odd": (_spectral, "linear", of(211, 7), 11, 13),
+        "dynamic": (_pooling, "dynamic", of(1152, 8), 10, 16, 3),
+        "agglomerative": (_pooling, "agglomerative", of(1152, 8), 10, 16, 5),
+        "dynamic-odd": (_pooling, "dynamic", of(211, 7), 11, 13, 3),
+        "em-small": (_em, of(32, 15), 25, 15),
+        "em-large": (_em, of(1152, 16), 10, 16),
+        "em-odd": (_em, of(211, 7), 11, 13),
+        "conv-em": (_conv_em, batch, scale),
+        "shared-wide": (_pooling, "dynamic", of(100, 256), 10, 16, 3),
+        "shared-square": (_pooling, "dynamic", of(50, 64), 4, 64, 3),
     }
-    return makers[name]()
+    make, *arguments = table[name]
+    return make(*arguments, **shared, **options)

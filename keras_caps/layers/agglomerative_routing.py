@@ -1,11 +1,11 @@
 from typing import Any
 
+from keras_caps.backend import Tensors
 from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
-from keras_caps.ops import checks
+from keras_caps.ops import Children, checks
 from keras_caps.ops.agglomerative import Agglomerative
-from keras_caps.ops.backend import Tensors
 
 
 @saveable
@@ -43,8 +43,7 @@ class AgglomerativeRouting(IterativeRouting):
     """
 
     _arguments = (*IterativeRouting._arguments, "temperature", "cooling")
-    _pools = True
-    _normalizes = True
+    normalizes_transform = True
 
     def __init__(
         self,
@@ -67,12 +66,12 @@ class AgglomerativeRouting(IterativeRouting):
         super().build(input_shape)
         self.step = annealing.add_step_counter(self)
 
-    def _algorithm(self) -> Agglomerative:
-        return Agglomerative(self.iterations, self.cooling)
+    def make_parents(self, children: Children, training: bool | None) -> Tensors:
+        algorithm = Agglomerative(self.iterations)
+        final = annealing.advance(self, self.temperature, training)
+        temperatures = algorithm.temperatures(final, self.cooling)
+        return self.run(algorithm, children, temperatures, training=training)
 
-    def _settings(self, training: bool | None) -> Tensors:
-        return (annealing.advance(self, self.temperature, training),)
-
-    def _vote_gain(self, children: int | None, child_dim: int) -> float:
+    def vote_gain(self, children: float | None, child_dim: int) -> float:
         # The scale changes no output, but small weights turn quickly under Adam.
         return 0.3

@@ -6,8 +6,8 @@ import keras
 from keras import ops
 from keras.optimizers import schedules
 
+from keras_caps.backend import Tensor
 from keras_caps.layers.base import CapsuleLayer
-from keras_caps.ops.backend import Tensor
 from keras_caps.ops.checks import is_number
 
 Annealed: TypeAlias = float | schedules.LearningRateSchedule

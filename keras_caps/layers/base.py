@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import keras
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps.backend import Tensor
 from keras_caps.ops.vectors import routing_dtype
 
 _Class = TypeVar("_Class", bound=Callable)

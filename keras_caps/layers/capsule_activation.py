@@ -3,12 +3,12 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
 from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor
 
 
 @saveable

@@ -3,10 +3,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensors
 
 
 @saveable

@@ -2,10 +2,10 @@ from typing import Any
 
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor
 
 
 @saveable

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps.backend import Tensor
 from keras_caps.ops.checks import shapes_agree
 
 Shape = tuple[Any, ...]

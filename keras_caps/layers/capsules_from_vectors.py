@@ -2,9 +2,9 @@ from typing import Any
 
 from keras import ops
 
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
-from keras_caps.ops.backend import Tensor, Tensors
 from keras_caps.ops.vectors import direction_and_length
 
 

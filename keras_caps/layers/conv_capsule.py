@@ -1,17 +1,14 @@
-import math
 from typing import Any
-
-from keras import ops
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import Routing, check_wrapped
+from keras_caps.layers.routing import Routing
 from keras_caps.layers.windowed import Sizes, Windowed
-from keras_caps.ops.backend import Tensors
-from keras_caps.ops.votes import batch_first
+from keras_caps.layers.wrapper import Wrapper
+from keras_caps.ops.geometry import Window
 
 
-class _ConvCapsule(Windowed):
+class _ConvCapsule(Wrapper, Windowed):
     _arguments = ("routing", *Windowed._arguments)
 
     def __init__(
@@ -24,47 +21,25 @@ class _ConvCapsule(Windowed):
         dilation_rate: Sizes = 1,
         **kwargs: Any,
     ) -> None:
-        kwargs.setdefault("dtype", check_wrapped(routing).dtype_policy)
-        super().__init__(kernel_size, strides, padding, dilation_rate, **kwargs)
-        self.routing = routing
-        self.routing._follow(self)
+        super().__init__(
+            routing,
+            kernel_size=kernel_size,
+            strides=strides,
+            padding=padding,
+            dilation_rate=dilation_rate,
+            **kwargs,
+        )
 
-    def _sizes(self, input_shape: Any) -> tuple[tuple, int, int]:
-        """The batch and output grid, and the number and size of a window's children."""
+    def _pose_shape(self, input_shape: Any) -> capsules.Shape:
         pose, _ = capsules.check_capsules(self, input_shape, self._rank)
-        batch, *grid, types, dim = capsules.known_types(self, pose)
-        children = math.prod(self.kernel_size) * types
-        return (batch, *self._output_grid(tuple(grid))), children, dim
+        self._output_grid(capsules.known_types(self, pose)[1:-2])
+        return pose
 
-    def build(self, input_shape: Any) -> None:
-        _, children, dim = self._sizes(input_shape)
-        if not self.routing.built:
-            self.routing.build((None, children, dim))
+    def _geometry(self, rank: int) -> Window:
+        return self._window
 
-    def call(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> Tensors:
-        _, children, dim = self._sizes(capsules.shapes_of(inputs))
-        routing, window = self.routing, self._window
-        pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
-        if fused := routing._fused_transform(children, dim):
-            results = routing._run(pose, activation, training, *fused, window)
-            return self._narrow(*results)
-
-        batch, *grid, _ = ops.shape(activation)
-        per_window = routing._call_transform(
-            batch_first(window.patches(pose), [-1]),
-            batch_first(window.patches(activation[..., None])[:, 0], [-1]),
-        )
-        leading = batch, *window.output_grid(grid)
-        votes, activation = (
-            ops.reshape(x, (*leading, *x.shape[1:])) for x in per_window
-        )
-        return self._narrow(*routing._run(votes, activation, training, window=window))
-
-    def compute_output_shape(self, input_shape: Any) -> tuple:
-        leading, children, _ = self._sizes(input_shape)
-        return self.routing._output_shapes(leading, children)
+    def _reuse(self, grid: list) -> float:
+        return 1
 
 
 @saveable

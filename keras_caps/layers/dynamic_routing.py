@@ -1,9 +1,10 @@
 import math
 from typing import Any
 
+from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
-from keras_caps.ops import checks
+from keras_caps.ops import Children, checks
 from keras_caps.ops.dynamic import Dynamic
 
 
@@ -36,7 +37,6 @@ class DynamicRouting(IterativeRouting):
     """
 
     _arguments = (*IterativeRouting._arguments, "kl_weight")
-    _pools = True
 
     def __init__(
         self,
@@ -53,10 +53,11 @@ class DynamicRouting(IterativeRouting):
         )
         self.kl_weight = checks.positive_number("kl_weight", kl_weight)
 
-    def _algorithm(self) -> Dynamic:
-        return Dynamic(self.iterations, self.kl_weight)
+    def make_parents(self, children: Children, training: bool | None) -> Tensors:
+        algorithm = Dynamic(self.iterations, self.kl_weight)
+        return self.run(algorithm, children, training=training)
 
-    def _vote_gain(self, children: int | None, child_dim: int) -> float:
+    def vote_gain(self, children: float | None, child_dim: int) -> float:
         # Squashing squares a short vector, so a stack dies unless each layer's sum of
         # votes starts about as long as a child's pose.
         if children is None:

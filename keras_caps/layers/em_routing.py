@@ -2,9 +2,10 @@ from typing import Any
 
 import keras
 
+from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
-from keras_caps.ops.backend import Tensors
+from keras_caps.ops import Children
 from keras_caps.ops.em import ExpectationMaximisation
 
 
@@ -91,5 +92,6 @@ class EMRouting(IterativeRouting):
             self.variance_floor,
         )
 
-    def _settings(self, training: bool | None) -> Tensors:
-        return self._wide(self.beta_u), self._wide(self.beta_a)
+    def make_parents(self, children: Children, training: bool | None) -> Tensors:
+        betas = self.beta_u, self.beta_a
+        return self.run(self._algorithm(), children, *betas, training=training)

@@ -3,9 +3,9 @@ from typing import Any
 
 from keras import ops
 
+from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.head import Head
-from keras_caps.ops.backend import Tensors
 
 
 @saveable

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from keras_caps.backend import Tensor
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
-from keras_caps.ops.backend import Tensor
 
 
 class Head(CapsuleLayer):

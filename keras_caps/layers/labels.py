@@ -5,9 +5,9 @@ import math
 import keras
 from keras import ops
 
+from keras_caps import backend
+from keras_caps.backend import Tensor
 from keras_caps.layers.capsules import Shape
-from keras_caps.ops import backend
-from keras_caps.ops.backend import Tensor
 from keras_caps.ops.checks import shapes_agree
 from keras_caps.ops.vectors import routing_dtype
 
@@ -79,28 +79,8 @@ def _expectation(name: str, width: object, classes: object) -> str:
 
 def _refuse_unless(valid: Tensor, labels: Tensor, message: str) -> None:
     """Does nothing under XLA, JAX's transformations or `torch.compile`."""
-    if backend.in_tensorflow_graph():
-        import tensorflow as tf
-
-        if not backend.in_tensorflow_xla():
-            wrong = tf.gather_nd(labels, tf.where(~valid))
-            tf.debugging.Assert(ops.all(valid), [message, wrong])
-    elif _has_values(valid) and not ops.all(valid):
+    if backend.in_graph():
+        backend.assert_all(valid, message, labels)
+    elif backend.has_values(valid) and not ops.all(valid):
         wrong = ops.convert_to_numpy(labels)[~ops.convert_to_numpy(valid)]
         raise ValueError(f"{message} a label of {wrong[0]:g}")
-
-
-def _has_values(x: Tensor) -> bool:
-    if keras.backend.backend() == "jax":
-        import jax
-
-        return not isinstance(x, jax.core.Tracer)
-    if keras.backend.backend() == "torch":
-        import torch
-
-        return not (
-            torch.compiler.is_compiling()
-            or x.is_meta
-            or torch._C._functorch.is_batchedtensor(x)
-        )
-    return True

@@ -1,7 +1,6 @@
 from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.transform import Transform
-from keras_caps.ops.backend import Tensors
-from keras_caps.ops.transforms import linear_votes, unit_frobenius
+from keras_caps.ops.transforms import Linear
 
 
 @saveable
@@ -32,14 +31,10 @@ class LinearTransform(Transform):
         Sabour, Frosst and Hinton, 2017: Dynamic routing between capsules.
     """
 
-    _vote = staticmethod(linear_votes)
+    _maths = Linear
 
     def _build(self, children: int, child_dim: int) -> None:
         shape = children, child_dim, self.num_capsules, self.capsule_dim
         self.kernel = self._add_matrices(
             "kernel", shape, 1, normal(self._gain**2 / child_dim)
         )
-
-    def _own_weights(self, normalize: bool) -> Tensors:
-        kernel = self._wide(self.kernel)
-        return (unit_frobenius(kernel) if normalize else kernel,)

@@ -1,12 +1,9 @@
 import math
 from typing import Any
 
-from keras import ops
-
 from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.transform import Transform
-from keras_caps.ops.backend import Tensors
-from keras_caps.ops.transforms import linear_votes, unit_frobenius
+from keras_caps.ops.transforms import Matrix
 
 
 @saveable
@@ -35,7 +32,7 @@ class MatrixTransform(Transform):
         Hinton, Sabour and Frosst, 2018: Matrix capsules with EM routing.
     """
 
-    _vote = staticmethod(linear_votes)
+    _maths = Matrix
 
     def __init__(self, num_capsules: int, capsule_dim: int, **kwargs: Any) -> None:
         super().__init__(num_capsules, capsule_dim, **kwargs)
@@ -56,14 +53,3 @@ class MatrixTransform(Transform):
         self.kernel = self._add_matrices(
             "kernel", shape, 1, normal(self._gain**2 / self._side)
         )
-
-    def _own_weights(self, normalize: bool) -> Tensors:
-        kernel = self._wide(self.kernel)
-        if normalize:
-            kernel = unit_frobenius(kernel)
-        # As a block-diagonal linear map: more arithmetic, but one large product is
-        # much faster than many of 4x4.
-        identity = ops.eye(self._side, dtype=kernel.dtype)
-        blocks = identity[:, None, None, :, None] * kernel[:, None, :, :, None]
-        dim = self.capsule_dim
-        return (ops.reshape(blocks, (-1, dim, self.num_capsules, dim)),)

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps.backend import Tensor
 
 
 def zero_or_nan(x: Tensor) -> Tensor:

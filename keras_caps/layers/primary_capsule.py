@@ -2,11 +2,11 @@ from typing import Any
 
 from keras import ops
 
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, normal, saveable
 from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor, Tensors
 
 
 @saveable

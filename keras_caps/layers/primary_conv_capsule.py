@@ -3,14 +3,14 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
 from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.layers.windowed import Sizes, Windowed
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor, Tensors
+from keras_caps.ops.geometry import Window
 from keras_caps.ops.vectors import direction_and_length, squashed_length
-from keras_caps.ops.windows import Window
 
 
 def _convolve(x: Tensor, kernel: Tensor, window: Window) -> Tensor:

@@ -3,8 +3,7 @@ from typing import Any
 from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.transform import Transform
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensors
-from keras_caps.ops.transforms import residual_votes
+from keras_caps.ops.transforms import Residual
 
 
 @saveable
@@ -41,7 +40,7 @@ class ResidualTransform(Transform):
     """
 
     _arguments = (*Transform._arguments, "hidden_dim")
-    _vote = staticmethod(residual_votes)
+    _maths = Residual
 
     def __init__(
         self,
@@ -88,7 +87,7 @@ class ResidualTransform(Transform):
                 normal(1 / child_dim),
             )
 
-    def _own_weights(self, normalize: bool) -> Tensors:
+    def _own_weights(self) -> list[Any]:
         weights = (
             self.output_bias,
             self.output_kernel,
@@ -96,4 +95,4 @@ class ResidualTransform(Transform):
             self.hidden_kernel,
             self.shortcut_kernel,
         )
-        return tuple(self._wide(weight) for weight in weights if weight is not None)
+        return [weight for weight in weights if weight is not None]

@@ -6,18 +6,17 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.layers.linear_transform import LinearTransform
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.residual_transform import ResidualTransform
 from keras_caps.layers.transform import Transform
-from keras_caps.ops import backend, checks
-from keras_caps.ops.backend import Tensor, Tensors
-from keras_caps.ops.plan import Plan
-from keras_caps.ops.transforms import VoteFunction
-from keras_caps.ops.votes import Routed, Votes, batch_last
-from keras_caps.ops.windows import Window
+from keras_caps.ops import Algorithm, Children, checks, select
+from keras_caps.ops.algorithm import Wiring
+from keras_caps.ops.axes import from_rows
+from keras_caps.ops.geometry import Geometry
 
 _TRANSFORMS = {
     "residual": ResidualTransform,
@@ -27,7 +26,7 @@ _TRANSFORMS = {
 
 
 class Routing(CapsuleLayer):
-    """The base of the routing layers. To add an algorithm, override `route`.
+    """The base of the routing layers. To add one, override `make_parents`, or `route`.
 
     Every routing layer takes the arguments below.
 
@@ -45,11 +44,20 @@ class Routing(CapsuleLayer):
         bias_initializer: For a residual transform's biases.
         bias_regularizer: For a residual transform's biases.
         bias_constraint: For a residual transform's biases.
-        jit_compile: Whether a built-in routing compiles itself, even in a model that
-            is not compiled. `"auto"` does so inside a TensorFlow graph, where it wins.
-        recompute: A built-in routing stores only its inputs for the backward pass,
-            and routes again there. It trades time for memory. A `keras.RematScope`
-            that is `"full"`, or that lists the layer, sets it too.
+        compute_path: `"kernel"` is the fused CPU kernel, `"portable"` the tuned
+            framework ops, and `"reference"` the paper's formulas. `"auto"` takes the
+            variable `KERAS_CAPS_PATH`, or else the fastest. See `path_taken`.
+        jit_compile: Whether `run` compiles the portable path, even in a model that is
+            not compiled. `True` also chooses that path. `"auto"` compiles it inside a
+            TensorFlow graph, where that wins.
+        recompute: `run` stores only its inputs for the backward pass, and routes
+            again there. It trades time for memory. A `keras.RematScope` that is
+            `"full"`, or that lists the layer, sets it too.
+
+    Attributes:
+        normalizes_transform: A subclass sets it to have each linear or matrix
+            transform divided by its Frobenius norm.
+        reuse: How many times over each child counts for `vote_gain`. A wrapper sets it.
 
     Input shape:
         Capsules `[batch, children, child_dim]` and `[batch, children]`; or a lone
@@ -73,12 +81,11 @@ class Routing(CapsuleLayer):
         "capsule_dim",
         "transform",
         "share_transform",
+        "compute_path",
         "jit_compile",
         "recompute",
     )
-    # Whether the algorithm needs only pooled votes, and unit-norm transforms.
-    _pools = False
-    _normalizes = False
+    normalizes_transform = False
 
     def __init__(
         self,
@@ -95,6 +102,7 @@ class Routing(CapsuleLayer):
         bias_constraint: Any = None,
         jit_compile: bool | str = "auto",
         recompute: bool = False,
+        compute_path: str = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -107,11 +115,12 @@ class Routing(CapsuleLayer):
             "jit_compile", jit_compile, (True, False, "auto")
         )
         self.recompute = checks.one_of("recompute", recompute, (True, False))
+        self.compute_path = checks.one_of("compute_path", compute_path, select.PATHS)
         if scope := self._remat_mode:
             self.recompute |= scope.mode == "full" or self.name in scope.layer_names
         self.return_couplings = False
-        # How often each transform votes: `ClassCapsule` uses it at every position.
-        self._positions = 1
+        self.reuse: float = 1
+        self._path_taken: str | None = None
         # While set, it is shown the couplings, which the model need not return.
         self._observer: Callable[[Tensor], None] | None = None
         self._set_weight_options(
@@ -142,8 +151,17 @@ class Routing(CapsuleLayer):
             )
         return transform
 
+    def make_parents(self, children: Children, training: bool | None) -> Tensors:
+        """Routes. Compute from `children` here, or hand them to `run`.
+
+        Returns:
+            The pose `[batch, parents, dim]`, the activation `[batch, parents]` and, if
+            the attribute `return_couplings` is set, `[batch, parents, children]`.
+        """
+        return self.route(children.votes, children.activation)
+
     def route(self, votes: Tensor, activation: Tensor) -> tuple[Tensor, Tensor]:
-        """Makes parents from votes.
+        """The simple case of `make_parents`, which needs only the votes.
 
         Args:
             votes: `[batch, parents, children, dim]`, not weighted by the activation.
@@ -157,27 +175,32 @@ class Routing(CapsuleLayer):
             "in a subclass of `Routing` override it."
         )
 
-    def _algorithm(self) -> Callable[..., Routed] | None:
-        """A built-in routing's pure and hashable algorithm."""
-        return None
+    def run(
+        self,
+        algorithm: Algorithm,
+        children: Children,
+        *tensors: Tensor,
+        training: bool | None = None,
+    ) -> Tensors:
+        """Runs `algorithm` on the best path that it has, as the layer's options allow.
 
-    def _settings(self, training: bool | None) -> Tensors:
-        """The tensors that the algorithm takes after the votes."""
-        return ()
+        `tensors` are for the algorithm, and get their gradients.
+        """
+        options = select.Options(
+            self.compute_path,
+            couplings=self.return_couplings or self._observer is not None,
+            jit_compile=self.jit_compile,
+            recompute=self.recompute,
+            training=bool(training),
+        )
+        results, self._path_taken = select.run(
+            algorithm, options, children, *map(self._wide, tensors)
+        )
+        return results
 
-    def _vote_gain(self, children: int | None, child_dim: int) -> float:
+    def vote_gain(self, children: float | None, child_dim: int) -> float:
         """The ratio of a vote's entries to a pose's at the start of training."""
         return 1.0
-
-    def _compiles_well(self) -> bool:
-        return True
-
-    def _follow(self, wrapper: CapsuleLayer) -> None:
-        """Takes the dtype policy of the layer that wraps this one, and its freezing."""
-        if not self.built:
-            self.dtype_policy = wrapper.dtype_policy
-        if not wrapper.trainable:
-            self.trainable = False
 
     @property
     def transform_layer(self) -> keras.layers.Layer | None:
@@ -189,7 +212,7 @@ class Routing(CapsuleLayer):
     @property
     def path_taken(self) -> str | None:
         """`"kernel"`, `"portable"` or `"reference"` in the last call, or None."""
-        return getattr(self, "_path_taken", None)
+        return self._path_taken
 
     def _check_input(self, input_shape: Any) -> tuple[capsules.Shape, bool]:
         """The shape `[batch, children, dim]`, and whether the input holds votes."""
@@ -231,8 +254,8 @@ class Routing(CapsuleLayer):
         transform = self.transform_layer
         shapes = (batch, children, child_dim), (batch, children)
         if isinstance(transform, Transform) and not transform.built:
-            transform._gain = self._vote_gain(
-                children and children * self._positions, child_dim
+            transform._gain = self.vote_gain(
+                children and children * self.reuse, child_dim
             )
             transform.build(shapes)
         assert transform is not None
@@ -250,27 +273,58 @@ class Routing(CapsuleLayer):
                 f"{'votes' if self._takes_votes else 'capsules'}. "
                 f"Received: input_shape={capsules.shapes_of(inputs)}"
             )
-        pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
-        if given_votes:
-            return self._narrow(*self._run(pose, activation, training))
-        if fused := self._fused_transform(ops.shape(pose)[1], pose.shape[2]):
-            return self._narrow(*self._run(pose, activation, training, *fused))
-        votes, activation = self._call_transform(pose, activation)
-        return self._narrow(*self._run(votes, activation, training))
+        return self.call_over(Geometry(), inputs, mask, training)
 
-    def _fused_transform(
-        self, children: int, child_dim: int
-    ) -> tuple[VoteFunction, Tensors] | None:
-        """The transform as a function and weights, unless it has to be called."""
+    def call_over(
+        self, geometry: Geometry, inputs: Any, mask: Any, training: bool | None
+    ) -> Tensors:
+        """What the layers that wrap a routing call, with capsules they have checked."""
+        pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
+        batch, *grid, _ = ops.shape(activation)
+        leading = batch, *geometry.output_grid(grid)
+        children = self._children(geometry, pose, activation, leading)
+        self._path_taken = "reference"
+        if self._overrides_route():
+            results = tuple(self.route(children.votes, children.activation))
+        else:
+            results = tuple(self.make_parents(children, training))
+        if select.wanted(self.compute_path) == "kernel" != self._path_taken:
+            raise select.refuse("kernel", f"{type(self).__name__} has no kernel")
+        if len(results) < 2 + self.return_couplings:
+            raise ValueError(
+                f"Expected {type(self).__name__} to give couplings, since "
+                f"`return_couplings` is set. Received: {len(results)} results"
+            )
+        results = tuple(from_rows(x, leading) for x in results)
+        if self._observer is not None and results[2:]:
+            self._observer(results[2])
+        return self._narrow(*results[: 2 + self.return_couplings])
+
+    def _overrides_route(self) -> bool:
+        """Whether `route` is newer than `make_parents`, as below a built-in layer."""
+        hooks = [
+            vars(cls).keys() & {"route", "make_parents"} for cls in type(self).mro()
+        ]
+        return next(filter(None, hooks)) == {"route"}
+
+    def _children(
+        self, geometry: Geometry, pose: Tensor, activation: Tensor, leading: tuple
+    ) -> Children:
         transform = self.transform_layer
-        if (
-            not isinstance(transform, Transform)
-            or type(transform).call is not Transform.call
-            or transform.activity_regularizer is not None
-        ):
-            return None
-        weights = transform._weights_for(children, child_dim, self._normalizes)
-        return transform._vote, tuple(map(self._wide, weights))
+        if transform is None:
+            return Children(Wiring(), pose, activation)
+        if isinstance(transform, Transform) and type(transform).call is Transform.call:
+            if transform.activity_regularizer is not None:
+                geometry.votes(self._call_transform, pose, activation)  # for its loss
+            types, child_dim = pose.shape[-2:]
+            weights = transform._weights_for(geometry.transforms(types), child_dim)
+            normalize = self.normalizes_transform and len(weights) == 1
+            wiring = Wiring(transform._maths(normalize), geometry, len(weights))
+            return Children(wiring, pose, activation, *map(self._wide, weights))
+        made = geometry.votes(self._call_transform, pose, activation)
+        return Children(
+            Wiring(None, geometry), *(from_rows(x, leading) for x in made), pose
+        )
 
     def _call_transform(self, pose: Tensor, activation: Tensor) -> Tensors:
         assert self.transform_layer is not None
@@ -279,49 +333,9 @@ class Routing(CapsuleLayer):
             votes, activation = votes
         return self._wide(votes), self._wide(activation)
 
-    def _run(
-        self,
-        pose: Tensor,
-        activation: Tensor,
-        training: bool | None,
-        vote: VoteFunction | None = None,
-        weights: Tensors = (),
-        window: Window | None = None,
-    ) -> Tensors:
-        """Routes `pose`, which holds votes if there is no `vote` function."""
-        algorithm = self._algorithm()
-        self._path_taken = "portable" if algorithm else "reference"
-        plan = Plan(
-            algorithm=algorithm or self._route_by_subclass,
-            vote=vote,
-            weight_count=len(weights),
-            window=window,
-            pools=self._pools,
-            plain=algorithm is None or backend.exporting(),
-            return_couplings=self.return_couplings or self._observer is not None,
-            recompute=self.recompute,
-        )
-        compile_it = self.jit_compile
-        if compile_it == "auto":
-            compile_it = self._compiles_well() and plan.pays_to_compile(pose, weights)
-        run = backend.compiled(plan) if compile_it and not plan.plain else plan
-        results = run(pose, activation, *weights, *self._settings(training))
-        if self._observer is not None:
-            self._observer(results[2])
-        return results[: 3 if self.return_couplings else 2]
-
-    def _route_by_subclass(self, votes: Votes) -> Routed:
-        pose, activation = self.route(
-            ops.transpose(votes.values(), (3, 1, 0, 2)), ops.transpose(votes.activation)
-        )
-        return Routed(batch_last(pose, 2), batch_last(activation, 1))
-
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = self._check_input(input_shape)
-        return self._output_shapes((batch,), children)
-
-    def _output_shapes(self, leading: capsules.Shape, children: int | None) -> tuple:
-        parents = (*leading, self.num_capsules)
+        parents = batch, self.num_capsules
         couplings = [(*parents, children)] if self.return_couplings else []
         return ((*parents, self.capsule_dim), parents, *couplings)
 
@@ -344,12 +358,3 @@ class IterativeRouting(Routing):
         self.return_couplings = checks.one_of(
             "return_couplings", return_couplings, (True, False)
         )
-
-
-def check_wrapped(routing: Any) -> Routing:
-    if not isinstance(routing, Routing):
-        raise ValueError(
-            "Expected `routing` to be a routing layer, such as `EMRouting(8, 16)`. "
-            f"Received: routing={routing!r}"
-        )
-    return routing

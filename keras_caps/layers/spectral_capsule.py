@@ -2,11 +2,11 @@ from typing import Any
 
 import keras
 
+from keras_caps.backend import Tensors
 from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import Routing
-from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensors
+from keras_caps.ops import Children, checks
 from keras_caps.ops.spectral import SOLVERS, Spectral
 
 
@@ -75,12 +75,7 @@ class SpectralCapsule(Routing):
         )
         self.step = annealing.add_step_counter(self)
 
-    def _algorithm(self) -> Spectral:
-        return Spectral(self.solver)
-
-    def _settings(self, training: bool | None) -> Tensors:
-        return self._wide(self.threshold), annealing.advance(self, self.eta, training)
-
-    def _compiles_well(self) -> bool:
-        # XLA's own SVD is some twenty times slower than TensorFlow's.
-        return self.solver != "svd"
+    def make_parents(self, children: Children, training: bool | None) -> Tensors:
+        pose, ratio = self.run(Spectral(self.solver), children, training=training)
+        eta = annealing.advance(self, self.eta, training)
+        return pose, keras.ops.sigmoid(eta * (ratio - self._wide(self.threshold)))

@@ -4,9 +4,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers import annealing, capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
-from keras_caps.ops.backend import Tensor
 
 # Keras rebuilds a saved model's layers and then, separately, its loss. This is how
 # the loss finds its layer again.

@@ -1,22 +1,20 @@
 """What the built-in transforms share."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
+from keras_caps.backend import Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensors
-from keras_caps.ops.transforms import VoteFunction
-from keras_caps.ops.votes import batch_last
+from keras_caps.ops.transforms import Linear
 
 
 class Transform(CapsuleLayer):
     """Weights with the children as first axis, and a pure function that uses them."""
 
     _arguments: tuple[str, ...] = ("num_capsules", "capsule_dim", "shared")
-    _vote: VoteFunction
+    _maths: type[Linear]
 
     def __init__(
         self,
@@ -53,25 +51,21 @@ class Transform(CapsuleLayer):
     def _build(self, children: int, child_dim: int) -> None:
         raise NotImplementedError
 
-    def _own_weights(self, normalize: bool) -> Tensors:
-        raise NotImplementedError
+    def _own_weights(self) -> Sequence[Any]:
+        return (self.kernel,)
 
-    def _weights_for(self, children: int, child_dim: int, normalize: bool) -> Tensors:
-        """`normalize` asks for a Frobenius norm of 1, where the transform has one."""
+    def _weights_for(self, children: int | None, child_dim: int) -> Tensors:
+        """The weights as `_maths` takes them, if these are the sizes they are for."""
         capsules.check_unchanged(
             self, "children, dim", self._built_for, (children, child_dim)
         )
-        weights = self._own_weights(normalize)
-        if self.shared:
-            return tuple(ops.broadcast_to(w, (children, *w.shape[1:])) for w in weights)
-        return weights
+        return tuple(map(self._wide, self._own_weights()))
 
     def call(self, inputs: Any, mask: Any = None) -> Tensors:
         capsules.check_capsules(self, capsules.shapes_of(inputs), 0)
         pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
-        weights = self._weights_for(ops.shape(pose)[1], pose.shape[2], normalize=False)
-        votes = self._vote(batch_last(pose, 2), *weights)
-        return self._narrow(ops.transpose(votes, (3, 1, 0, 2)), activation)
+        votes = self._maths().votes(pose, self._weights_for(*pose.shape[1:]))
+        return self._narrow(votes, activation)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = capsules.check_capsules(self, input_shape, 0)

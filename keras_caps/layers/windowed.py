@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops import checks
-from keras_caps.ops.windows import Window
+from keras_caps.ops.geometry import Window
 
 Sizes = int | tuple[int, ...]
 

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers import (
     CapsuleActivation,
     CapsulePose,
@@ -18,7 +19,6 @@ from keras_caps.models.channels_last import channels_last
 from keras_caps.models.occlusion import Occlusion
 from keras_caps.models.stamp import Stamp
 from keras_caps.ops import checks
-from keras_caps.ops.backend import Tensor
 from keras_caps.settings import SHAPES
 
 SIDE = 28

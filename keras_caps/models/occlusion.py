@@ -3,8 +3,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers.base import saveable
-from keras_caps.ops.backend import Tensor
 
 
 @saveable

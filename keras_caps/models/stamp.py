@@ -4,8 +4,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_caps.backend import Tensor
 from keras_caps.layers.base import saveable
-from keras_caps.ops.backend import Tensor
 
 
 @saveable

@@ -4,12 +4,15 @@ Votes are `[..., parents, children, dim]` in every public function.
 """
 
 from keras_caps.ops.agglomerative import agglomerative_routing
+from keras_caps.ops.algorithm import Algorithm, Children
 from keras_caps.ops.dynamic import dynamic_routing
 from keras_caps.ops.em import em_routing
 from keras_caps.ops.spectral import spectral_routing
 from keras_caps.ops.vectors import squash
 
 __all__ = [
+    "Algorithm",
+    "Children",
     "agglomerative_routing",
     "dynamic_routing",
     "em_routing",

@@ -1,7 +1,8 @@
-"""Poses `[children, child_dim, batch]` to votes `[children, parents, dim, batch]`.
+"""The built-in transforms, as pure functions of their weights.
 
-Every weight has the children as its first axis, so that it can be cut into blocks.
-The first weight ends in the axes `[parents, dim]`.
+Every weight's first axis is the children, or 1 if they share it. The functions here
+are the portable path's: from poses `[children, child_dim, batch]` and a weight for each
+child, to votes `[children, parents, dim, batch]`.
 """
 
 import dataclasses
@@ -9,15 +10,10 @@ from collections.abc import Callable, Sequence
 
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.vectors import inverse_root
 
 VoteFunction = Callable[..., Tensor]
-
-
-def vote_shape(weights: Sequence[Tensor]) -> tuple[int, int]:
-    parents, dim = weights[0].shape[-2:]
-    return parents, dim
 
 
 def linear_votes(pose: Tensor, kernel: Tensor) -> Tensor:
@@ -59,3 +55,66 @@ def unit_frobenius(kernel: Tensor) -> Tensor:
     """Divides the matrix of each child and parent by its Frobenius norm."""
     squared = ops.sum(ops.sum(kernel * kernel, axis=1, keepdims=True), 3, keepdims=True)
     return kernel * inverse_root(squared)
+
+
+def _times(pose: Tensor, kernel: Tensor) -> Tensor:
+    """`[batch, children, child_dim]` to `[batch, children, parents, size]`."""
+    rows, child_dim, parents, size = kernel.shape
+    if rows > 1:
+        return ops.einsum("bni,nipo->bnpo", pose, kernel)
+    flat = pose @ ops.reshape(kernel, (child_dim, parents * size))
+    return ops.reshape(flat, (*ops.shape(pose)[:2], parents, size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """Its one weight is `[children, child_dim, parents, dim]`."""
+
+    normalize: bool = False
+
+    def vote_shape(self, shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
+        """The parents and the size of a vote, from the weights' shapes."""
+        return shapes[0][-2], shapes[0][-1]
+
+    def prepared(self, weights: Tensors) -> tuple[VoteFunction, Tensors]:
+        """The portable function, and the weights as it takes them."""
+        return linear_votes, tuple(
+            map(unit_frobenius, weights)
+        ) if self.normalize else weights
+
+    def votes(self, pose: Tensor, weights: Tensors) -> Tensor:
+        """`[batch, children, child_dim]` to `[batch, parents, children, dim]`."""
+        return ops.swapaxes(_times(pose, *self.prepared(weights)[1]), 1, 2)
+
+
+class Matrix(Linear):
+    """Its one weight is `[children, side, parents, side]`."""
+
+    def vote_shape(self, shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
+        return shapes[0][-2], shapes[0][-1] ** 2
+
+    def prepared(self, weights: Tensors) -> tuple[VoteFunction, Tensors]:
+        vote, (kernel,) = super().prepared(weights)
+        # As a block-diagonal linear map: more arithmetic, but one large product is
+        # much faster than many of 4x4.
+        rows, side, parents, _ = kernel.shape
+        identity = ops.eye(side, dtype=kernel.dtype)
+        blocks = identity[:, None, None, :, None] * kernel[:, None, :, :, None]
+        return vote, (ops.reshape(blocks, (rows, side**2, parents, side**2)),)
+
+
+class Residual(Linear):
+    """Its weights are those of `residual_votes`. It has no norm to divide by."""
+
+    def prepared(self, weights: Tensors) -> tuple[VoteFunction, Tensors]:
+        return residual_votes, weights
+
+    def votes(self, pose: Tensor, weights: Tensors) -> Tensor:
+        output_bias, output_kernel, hidden_bias, hidden_kernel, *learned = weights
+        hidden = ops.relu(_times(pose, hidden_kernel) + hidden_bias)
+        if output_kernel.shape[0] > 1:
+            change = ops.einsum("bnph,npho->bnpo", hidden, output_kernel)
+        else:
+            change = ops.einsum("bnph,pho->bnpo", hidden, output_kernel[0])
+        shortcut = _times(pose, *learned) if learned else ops.expand_dims(pose, 2)
+        return ops.swapaxes(shortcut + change + output_bias, 1, 2)

@@ -1,12 +1,16 @@
 """Lengths and directions that stay finite, with their gradients, at zero."""
 
+import functools
+import operator
+
 import keras
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps import backend
+from keras_caps.backend import Tensor
 
 # Below this, the gradient of a direction would overflow float32.
-_SMALLEST_SQUARED_LENGTH = 1e-22
+SMALLEST_SQUARED_LENGTH = 1e-22
 
 
 def routing_dtype(dtype: str) -> str:
@@ -23,9 +27,19 @@ def widen(x: Tensor) -> tuple[Tensor, str]:
     return ops.cast(x, wide), dtype if "float" in dtype else wide
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """At full precision, which a solver or a cold softmax needs and a transform not."""
+    return backend.precisely(operator.matmul, a, b)
+
+
+def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
+    """At full precision, as `matmul`."""
+    return backend.precisely(functools.partial(ops.einsum, subscripts), a, b)
+
+
 def inverse_root(squared: Tensor) -> Tensor:
     """One over a length, from its square, and zero for a zero vector."""
-    vanished = squared < _SMALLEST_SQUARED_LENGTH
+    vanished = squared < SMALLEST_SQUARED_LENGTH
     safe = ops.where(vanished, ops.ones_like(squared), squared)
     return ops.where(vanished, ops.zeros_like(squared), ops.rsqrt(safe))
 

@@ -1,4 +1,4 @@
-"""What a routing algorithm may ask of the votes, and three ways of answering.
+"""What an algorithm's portable path may ask of the votes, and the ways of answering.
 
 Inside, the batch axis is last: votes are `[children, parents, dim, batch]`. Every
 step is then a product or a sum over long, contiguous rows, and the transforms'
@@ -6,14 +6,16 @@ matrix products give that order without a transpose.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from keras import ops
 
-from keras_caps.ops.backend import Function, Tensor, Tensors, map_blocks
-from keras_caps.ops.transforms import VoteFunction, vote_shape
+from keras_caps import backend
+from keras_caps.backend import Function, Tensor, Tensors
+from keras_caps.ops.axes import batch_last, cut_into_blocks
+from keras_caps.ops.transforms import VoteFunction
+from keras_caps.ops.vectors import einsum, matmul
 
 # Reduces `[children, batch]` by "max" or "sum" over the windows that share a child.
 Peers = Callable[[Tensor, str], Tensor]
@@ -26,31 +28,6 @@ class Routed(NamedTuple):
     activation: Tensor  # [parents, batch]
     couplings: Callable[[], Tensor] | None = None  # [parents, children, batch]
     objective: Callable[[], Tensor] | None = None  # [iterations, batch]
-
-
-def batch_last(x: Tensor, trailing: int) -> Tensor:
-    """Folds all but the `trailing` axes into one, and puts it last."""
-    shape = ops.shape(x)
-    leading = len(shape) - trailing
-    if leading != 1:
-        x = ops.reshape(x, (math.prod(shape[:leading]), *shape[leading:]))
-    return ops.transpose(x, (*range(1, trailing + 1), 0))
-
-
-def batch_first(x: Tensor, leading: Sequence[int]) -> Tensor:
-    """Undoes `batch_last`."""
-    last = len(x.shape) - 1
-    x = ops.transpose(x, (last, *range(last)))
-    return x if len(leading) == 1 else ops.reshape(x, (*leading, *ops.shape(x)[1:]))
-
-
-def cut_into_blocks(x: Tensor, size: int) -> Tensor:
-    """Splits the first axis into `[blocks, size]`, padded with zeros."""
-    count, *rest = ops.shape(x)
-    blocks = (count + size - 1) // size
-    if size > 1 and (not isinstance(count, int) or count % size):
-        x = ops.pad(x, [(0, blocks * size - count)] + [(0, 0)] * len(rest))
-    return ops.reshape(x, (blocks, size, *rest))
 
 
 class Votes:
@@ -134,7 +111,7 @@ class StreamedVotes(Votes):
     ) -> None:
         self.activation = activation
         self.peers = None
-        self.parents, _ = vote_shape(weights)
+        self.parents = weights[0].shape[-2]
         self._vote = vote
         self._inputs = (pose, *weights)
         self._blocks = [
@@ -149,7 +126,7 @@ class StreamedVotes(Votes):
             split = len(self._inputs)
             return summary(self._vote(*rest[:split]), activation, *rest[split:])
 
-        return map_blocks(of_block, self._blocks, shared)
+        return backend.map_blocks(of_block, self._blocks, shared)
 
 
 class FoldedVotes(Votes):
@@ -183,7 +160,7 @@ class FoldedVotes(Votes):
             children, child_dim, parents, dim = ops.shape(self._kernel)
             rows, batch = children * child_dim, ops.shape(self._pose)[-1]
             even = self._pose * self.spread_evenly(self.activation)[:, None]
-            total = ops.einsum(
+            total = einsum(
                 "mk,mb->kb",
                 ops.reshape(self._kernel, (rows, parents * dim)),
                 ops.reshape(even, (rows, batch)),
@@ -191,7 +168,9 @@ class FoldedVotes(Votes):
             return ops.reshape(total, (parents, dim, batch))
         if self._block_size is None:
             return self._fold(*self._operands, query)[0]
-        return ops.sum(map_blocks(self._fold, self._operands, [query])[0], axis=0)
+        return ops.sum(
+            backend.map_blocks(self._fold, self._operands, [query])[0], axis=0
+        )
 
     @functools.cached_property
     def _operands(self) -> tuple[Tensor, Tensor]:
@@ -209,39 +188,60 @@ class FoldedVotes(Votes):
         return ops.swapaxes(kernel, -3, -2)
 
     def _couple(self, pose: Tensor, kernel: Tensor, query: Tensor) -> Tensor:
-        wanted = ops.reshape(kernel @ query, (self.parents, *ops.shape(pose)))
+        wanted = ops.reshape(matmul(kernel, query), (self.parents, *ops.shape(pose)))
         return self.couple(ops.sum(wanted * pose, axis=2), axis=0)
 
     def _fold(self, pose: Tensor, kernel: Tensor, query: Tensor) -> Tensors:
         children, child_dim, batch = ops.shape(pose)
         folded = self._couple(pose, kernel, query)[:, :, None] * pose
         folded = ops.reshape(folded, (self.parents, children * child_dim, batch))
-        return (ops.einsum("pmo,pmb->pob", kernel, folded),)
+        return (einsum("pmo,pmb->pob", kernel, folded),)
 
 
-def held_votes(
-    votes: Tensor, activation: Tensor | None = None, peers: Peers | None = None
-) -> Votes:
-    """From the public `[..., parents, children, dim]` and `[..., children]`."""
-    values = ops.swapaxes(batch_last(votes, 3), 0, 1)
-    if activation is None:
-        return Votes(values, ops.ones_like(values[:, 0, 0]), peers)
-    return Votes(values, batch_last(activation, 1), peers)
+class SharedVotes(Votes):
+    """Linear votes of one matrix a parent, which is applied to the query and the sum.
+
+    The children are then as wide as they came, so they stay in the public order.
+    """
+
+    def __init__(self, pose: Tensor, activation: Tensor, kernel: Tensor) -> None:
+        self.peers = None
+        self.parents = kernel.shape[2]
+        self._pose = pose  # [batch, children, child_dim]
+        self._activation = ops.expand_dims(activation, 1)
+        self._kernel = ops.swapaxes(kernel[0], 0, 1)  # [parents, child_dim, dim]
+
+    def _couple(self, query: Tensor) -> Tensor:
+        wanted = ops.transpose(matmul(self._kernel, query), (2, 0, 1))
+        agreement = einsum("bpi,bni->bpn", wanted, self._pose)
+        return self.couple(agreement * self._activation)
+
+    def couplings(self, query: Tensor) -> Tensor:
+        return batch_last(self._couple(query))
+
+    def pool(self, query: Tensor | None) -> Tensor:
+        share = self._activation * (
+            1 / self.parents if query is None else self._couple(query)
+        )
+        folded = batch_last(matmul(share, self._pose))
+        return matmul(ops.swapaxes(self._kernel, 1, 2), folded)
 
 
-def public_results(
-    routed: Routed,
-    leading: Sequence[int],
-    dtype: str,
-    *,
-    couplings: bool = False,
-    objective: bool = False,
-) -> Tensors:
-    results = [routed.pose, routed.activation]
-    for wanted, compute in (couplings, routed.couplings), (objective, routed.objective):
-        if wanted and compute:
-            results.append(compute())
-    return tuple(ops.cast(batch_first(x, leading), dtype) for x in results)
+class GivenVotes(Votes):
+    """Votes `[rows, parents, children, dim]`, reordered only if that is asked for."""
+
+    def __init__(self, votes: Tensor, activation: Tensor, peers: Peers | None) -> None:
+        self.given, self.given_activation = votes, activation
+        self.activation = batch_last(activation)
+        self.peers = peers
+        self.parents = ops.shape(votes)[1]
+
+    @functools.cached_property
+    def _reordered(self) -> Tensor:
+        return ops.transpose(self.given, (2, 1, 3, 0))
+
+    def values(self) -> Tensor:
+        return self._reordered
 
 
 def relative_entropy(couplings: Tensor, reference: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from tests import backends
 from tests.layers.cases import packed
 
 
-def differentiate(layer, inputs, weights=None):
+def differentiate(layer, inputs, weights=None, cotangents=None):
     """The outputs, their cotangents, and the gradients of inputs and then weights."""
     weights = weights or backends.arrays([w.value for w in layer.trainable_weights])
     state = [w.value for w in layer.non_trainable_variables]
@@ -15,7 +15,9 @@ def differentiate(layer, inputs, weights=None):
         packed([keras.KerasTensor(x.shape) for x in inputs])
     )
     random = np.random.default_rng(0)
-    cotangents = [random.normal(size=y.shape) for y in keras.tree.flatten(specs)]
+    cotangents = cotangents or [
+        random.normal(size=y.shape) for y in keras.tree.flatten(specs)
+    ]
 
     def function(*tensors):
         own, given = tensors[len(inputs) :], tensors[: len(inputs)]

@@ -192,6 +192,37 @@ def test_tensorflow_jacobians_vectorized_maps_and_forward_mode(name, graph):
     assert_all_close(mapped[:, 0], expected(POSES))
 
 
+@on("tensorflow")
+@twice_differentiable
+def test_tensorflow_forward_mode_around_a_traced_function_and_its_gradient(name):
+    import tensorflow as tf
+
+    score, expected = scorer(name)
+    score, poses = tf.function(score), tf.constant(POSES)
+    score(poses)
+    with tf.autodiff.ForwardAccumulator(poses, tf.constant(DIRECTION)) as forward:
+        with tf.GradientTape() as tape:
+            tape.watch(poses)
+            scores = score(poses)
+        gradient = tape.gradient(scores, poses)
+    assert_all_close(forward.jvp(scores), slope(expected), 1e-3)
+    assert_penalty(forward.jvp(gradient), expected)
+
+
+@on("tensorflow")
+@twice_differentiable
+def test_tensorflow_differentiates_a_vectorized_map(name):
+    import tensorflow as tf
+
+    score, expected = scorer(name)
+    poses = tf.constant(POSES)
+    with tf.GradientTape() as tape:
+        tape.watch(poses)
+        scores = tf.vectorized_map(score, poses[:, None])
+    along = np.sum(tape.gradient(scores, poses) * DIRECTION)
+    assert along == pytest.approx(slope(expected).sum(), abs=1e-3)
+
+
 @on("jax")
 @every_routing
 def test_jax_jacobians_vmap_and_export(name):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import keras_caps as kc
-from keras_caps.ops import plan
+from keras_caps import backend
+from keras_caps.ops import plan, select
 from tests import layer_oracles as np_layers
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import cases, checks
@@ -38,8 +39,6 @@ def test_any_transform_with_any_routing(make, transform):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes tiny layers take the routes of large ones. Gives the block counts."""
-    from keras_caps.ops import backend, votes
-
     counts = []
 
     def spy(function, blocked, shared, original=backend.map_blocks):
@@ -52,7 +51,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(plan, "MOST_BLOCKS_HELD", 1)
     monkeypatch.setattr(plan, "SMALLEST_FOLDED_BATCH", 1)
     monkeypatch.setattr(backend, "map_blocks", spy)
-    monkeypatch.setattr(votes, "map_blocks", spy)
+    monkeypatch.setenv(select.PATH_VARIABLE, "portable")
     return counts
 
 
@@ -116,20 +115,22 @@ def test_layer_compiles_itself_only_outside_xla(step_is_compiled, own_calls):
 
     case = cases.CASES["em"]
     _, layer = case.model(jit_compile=True)
-    step = tf.function(lambda x: layer(x), jit_compile=step_is_compiled)
+    step = tf.function(lambda x: layer(x, training=True), jit_compile=step_is_compiled)
     graph = step.get_concrete_function(tuple(map(tf.constant, case.inputs()))).graph
     attributes = [node.attr for node in graph.as_graph_def().node]
     assert sum(attr["_XlaMustCompile"].b for attr in attributes) == own_calls
 
 
 @pytest.mark.parametrize("name", ["spectral", "em", "agglomerative", "conv2d-em"])
-def test_recomputation_changes_no_gradient(name):
-    checks.assert_matches_oracle(cases.CASES[name], recompute=True)
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+def test_recomputation_changes_no_gradient(name, path):
+    checks.assert_matches_oracle(cases.CASES[name], recompute=True, compute_path=path)
 
 
 @pytest.mark.parametrize("name", ["dynamic", "agglomerative", "conv1d-dynamic"])
 def test_folded_votes_match_numpy(name):
-    checks.assert_matches_oracle(cases.CASES[name], plan.SMALLEST_FOLDED_BATCH)
+    batch = plan.SMALLEST_FOLDED_BATCH
+    checks.assert_matches_oracle(cases.CASES[name], batch, compute_path="portable")
 
 
 @every_class

@@ -8,18 +8,28 @@ from keras_caps import SpectralCapsule
 from keras_caps.ops import spectral_routing
 from tests import backends, oracles
 
-solvers = pytest.mark.parametrize("solver", ["auto", "svd", "layer"])
+SOLVERS = ["kernel", "portable", "svd", "layer"]
+solvers = pytest.mark.parametrize("solver", SOLVERS)
 
 
 def solve(votes, solver):
-    """The op, or the layer's own route with its sigmoid undone."""
-    if solver != "layer":
+    """The op on either path, or the portable route of a layer that makes its votes."""
+    if solver == "svd":
         return spectral_routing(votes, solver=solver)
-    parents, children, dim = votes.shape
-    layer = SpectralCapsule(parents, dim, eta=1.0, threshold_initializer="zeros")
+    if solver != "layer":
+        return spectral_routing(votes, compute_path=solver)
+    layer = SpectralCapsule(
+        1,
+        votes.shape[-1],
+        eta=1.0,
+        threshold_initializer="zeros",
+        transform="linear",
+        kernel_initializer="identity",
+        compute_path="portable",
+    )
     with keras.StatelessScope():
-        pose, activation = layer((votes[None], keras.ops.ones((1, children))))
-    return pose[0], keras.ops.log(activation / (1 - activation))[0]
+        pose, activation = layer(votes)
+    return pose[:, 0], keras.ops.log(activation / (1 - activation))[:, 0]
 
 
 def votes_with(random, children, dim, second, count=40):
@@ -114,6 +124,6 @@ def test_votes_that_cancel_get_one_sign_from_both_solvers_in_any_order(seed):
     half = random.normal(size=(1, 3, 5)) * [[4], [1], [0.5]]
     votes = np.concatenate([half, -half], axis=1)
     expected = routed(votes, "svd")
-    for solver in ("auto", "svd", "layer"):
+    for solver in SOLVERS:
         shuffled = random.permutation(votes, axis=1)
         backends.assert_all_close(routed(shuffled, solver), expected, 1e-3)

@@ -1,13 +1,83 @@
-"""The geometry of a capsule convolution."""
+"""How a layer's capsules become the children of its parents.
+
+Capsules are `[batch, *grid, types, dim]`. A row is one set of parents with its
+children: an example, or in a convolution one window of an example.
+"""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
+from keras_caps.backend import Tensor, Tensors
+from keras_caps.ops.axes import batch_first
+
+# From `(pose, activation)` with no grid to `(votes, activation)`.
+Voter = Callable[[Tensor, Tensor], Tensors]
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """A dense layer: there is no grid, and every child has a transform of its own."""
+
+    def output_grid(self, grid: Sequence[int | None]) -> tuple:
+        return ()
+
+    def transforms(self, types: int) -> int:
+        """How many children a transform is made for."""
+        return types
+
+    def rows(self, x: Tensor) -> Tensor:
+        """`[batch, *grid, types, dim]` to `[rows, children, dim]`."""
+        return x
+
+    def capsules(self, pose: Tensor, activation: Tensor) -> Tensors:
+        rows = self.rows(ops.expand_dims(activation, -1))
+        return self.rows(pose), ops.squeeze(rows, -1)
+
+    def votes(self, vote: Voter, pose: Tensor, activation: Tensor) -> Tensors:
+        """`[rows, parents, children, dim]`, and the activation `[rows, children]`."""
+        return vote(*self.capsules(pose, activation))
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid(Geometry):
+    """All of a grid's capsules are children, and those of a type share a transform.
+
+    A child's position along each axis is added to one of the `entries` of its votes.
+    """
+
+    entries: tuple[int, ...]
+
+    def rows(self, x: Tensor) -> Tensor:
+        batch, *children, dim = ops.shape(x)
+        return ops.reshape(x, (batch, math.prod(children), dim))
+
+    def coordinates(self, grid: list, types: int, dim: int, dtype: str) -> Tensor:
+        """What is added to the votes, `[children, dim]`."""
+        position = ops.arange(math.prod(grid) * types) // types
+        total = 0
+        for axis, (size, entry) in enumerate(zip(grid, self.entries, strict=True)):
+            index = position // math.prod(grid[axis + 1 :]) % size
+            centre = (ops.cast(index, dtype) + 0.5) / ops.cast(size, dtype)
+            total = total + centre[:, None] * ops.eye(dim, dtype=dtype)[entry]
+        return total
+
+    def votes(self, vote: Voter, pose: Tensor, activation: Tensor) -> Tensors:
+        batch, *grid, types, child_dim = ops.shape(pose)
+        places, children = math.prod(grid), math.prod(grid) * types
+        votes, activation = vote(
+            ops.reshape(pose, (batch * places, types, child_dim)),
+            ops.reshape(activation, (batch * places, types)),
+        )
+        _, parents, _, dim = votes.shape
+        votes = ops.reshape(votes, (batch, places, parents, types, dim))
+        votes = ops.reshape(ops.swapaxes(votes, 1, 2), (batch, parents, children, dim))
+        if self.entries:
+            votes = votes + self.coordinates(grid, types, dim, votes.dtype)
+        return votes, ops.reshape(activation, (batch, children))
 
 
 def _slice(x: Tensor, axis: int, start: int, cut: int, step: int = 1) -> Tensor:
@@ -21,8 +91,8 @@ def _pad(x: Tensor, axis: int, amounts: tuple[int, int], value: float = 0) -> Te
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """A window's children are ordered by offset (row-major), and then by type."""
+class Window(Geometry):
+    """A convolution. A window's children go by offset (row-major), then by type."""
 
     kernel_size: tuple[int, ...]
     strides: tuple[int, ...]
@@ -53,6 +123,15 @@ class Window:
             for axis, (size, stride) in enumerate(zip(grid, self.strides, strict=True))
         )
 
+    def transforms(self, types: int) -> int:
+        return math.prod(self.kernel_size) * types
+
+    def rows(self, x: Tensor) -> Tensor:
+        return batch_first(self.patches(x))
+
+    def peers(self, grid: Sequence[int]) -> Callable[[Tensor, str], Tensor]:
+        return functools.partial(self._over_peers, grid)
+
     def patches(self, x: Tensor) -> Tensor:
         """`[batch, *grid, types, dim]` to `[children, dim, batch * positions]`."""
         batch, *grid, types, dim = ops.shape(x)
@@ -65,10 +144,10 @@ class Window:
             x = ops.concatenate(
                 [_slice(x, axis + 2, at, reach - at, stride) for at in offsets]
             )
-        children = math.prod(self.kernel_size) * types
-        return ops.reshape(x, (children, dim, math.prod(ops.shape(x)[1:])))
+        rows = math.prod(ops.shape(x)[1:])
+        return ops.reshape(x, (self.transforms(types), dim, rows))
 
-    def over_peers(self, grid: Sequence[int], x: Tensor, reduction: str) -> Tensor:
+    def _over_peers(self, grid: Sequence[int], x: Tensor, reduction: str) -> Tensor:
         """Gives each slot the "max" or "sum" of all slots that hold the same child.
 
         `x` is `[children, batch * positions]`, and `grid` is the output grid.

@@ -1,28 +1,24 @@
-"""Spectral routing (Bahadori 2018): the top singular vector of the votes."""
-
-import dataclasses
-import math
+"""The portable path of spectral routing, with its gradients by hand."""
 
 from keras import ops
 
-from keras_caps.ops import checks, top_eigenpair
-from keras_caps.ops.backend import Tensor, Tensors, upstream_of
-from keras_caps.ops.top_eigenpair import Eigenpair, dot, inverse, normalized, orthogonal
-from keras_caps.ops.vectors import widen
-from keras_caps.ops.votes import Routed, StreamedVotes, Votes
-
-SOLVERS = ("auto", "svd")
+from keras_caps.backend import Tensor, Tensors, upstream_of
+from keras_caps.ops.spectral import top_eigenpair
+from keras_caps.ops.spectral.reference import oriented
+from keras_caps.ops.spectral.top_eigenpair import (
+    Eigenpair,
+    dot,
+    inverse,
+    normalized,
+    orthogonal,
+)
+from keras_caps.ops.vectors import einsum, matmul
+from keras_caps.ops.votes import GivenVotes, Routed, StreamedVotes, Votes
 
 
 def _oriented(pair: Eigenpair, total: Tensor) -> tuple[Eigenpair, Tensor]:
     """Points the vector along `total`, the sum of the votes. Adds `[vector, share]`."""
-    along = dot(pair.vector, total)
-    # Within rounding error of orthogonal, a fixed direction decides instead. It is
-    # irrational, so that no vector of small whole numbers is orthogonal to it too.
-    is_clear = (along * along - 1e-8 * dot(total, total)) * pair.scale > 1e-10
-    fixed = 1 / (ops.cast(ops.arange(ops.shape(total)[-1]), total.dtype) + math.pi)
-    backwards = ops.where(is_clear, along, dot(pair.vector, fixed)) < 0
-    vector = pair.vector * (1 - 2 * ops.cast(backwards, total.dtype))
+    vector = oriented(pair.vector, total, pair.scale)
     return pair._replace(vector=vector), ops.concatenate([vector, pair.share], axis=-1)
 
 
@@ -31,7 +27,7 @@ def _split(packed: Tensor) -> Tensors:
 
 
 def _gram(votes: Tensor) -> Tensor:
-    return ops.einsum("...ni,...nj->...ij", votes, votes)
+    return einsum("...ni,...nj->...ij", votes, votes)
 
 
 def _of_matrices(votes: Tensor, solver: str) -> Tensor:
@@ -47,7 +43,7 @@ def _of_matrices(votes: Tensor, solver: str) -> Tensor:
 
         def gradient(*args: Tensor, upstream: Tensor | None = None) -> Tensor:
             of_gram = pair.gram_gradient(*_split(upstream_of(args, upstream)))
-            return votes @ (of_gram + ops.swapaxes(of_gram, -1, -2))
+            return matmul(votes, of_gram + ops.swapaxes(of_gram, -1, -2))
 
         return packed, gradient
 
@@ -100,15 +96,15 @@ def _of_held(values: Tensor, activation: Tensor) -> tuple:
     matrices = _as_matrices(weighted)
 
     def along(x: Tensor) -> Tensor:
-        return ops.einsum("pbnd,pbd->pbn", matrices, x)
+        return einsum("pbnd,pbd->pbn", matrices, x)
 
     def mixed(u: Tensor) -> Tensor:
-        return ops.einsum("pbnd,pbn->pbd", matrices, u)
+        return einsum("pbnd,pbn->pbd", matrices, u)
 
     # Either Gram matrix gives the answer, and the smaller is the faster.
     few_children = isinstance(children, int) and children < dim
     if few_children:
-        gram = ops.einsum("pbni,pbmi->pbnm", matrices, matrices)
+        gram = einsum("pbni,pbmi->pbnm", matrices, matrices)
         own = top_eigenpair.by_squaring(gram)
         unscaled = mixed(own.vector)
         pair = own._replace(vector=normalized(unscaled))
@@ -140,49 +136,16 @@ def _of_held(values: Tensor, activation: Tensor) -> tuple:
     return packed, gradient
 
 
-@dataclasses.dataclass(frozen=True)
-class Spectral:
-    solver: str
-
-    def __post_init__(self) -> None:
-        checks.one_of("solver", self.solver, SOLVERS)
-
-    def __call__(self, votes: Votes, threshold: Tensor, eta: Tensor) -> Routed:
-        if self.solver == "svd":
-            weighted = votes.values() * votes.activation[:, None, None]
-            packed = _of_matrices(_as_matrices(weighted), self.solver)
-        elif isinstance(votes, StreamedVotes):
-            grams, totals = votes.summarise(_gram_and_total)
-            packed = _of_gram(ops.sum(grams, axis=0), ops.sum(totals, axis=0))
-        else:
-            packed = _of_held(votes.values(), votes.activation)
-        activation = ops.sigmoid(eta * (packed[..., -1] - threshold[:, None]))
-        return Routed(ops.swapaxes(packed[..., :-1], 1, 2), activation)
-
-
-def spectral_routing(votes: Tensor, *, solver: str = "auto") -> Tensors:
-    """Finds the line that the votes lie closest to.
-
-    The pose points along the sum of the votes. Where the two are orthogonal, it
-    points along the fixed vector `1 / (pi + arange(dim))`.
-
-    Args:
-        votes: `[..., parents, children, dim]`, weighted by the children's activations.
-        solver: `"auto"` finds only the top vector, by squaring the Gram matrix.
-            `"svd"` runs the backend's full decomposition.
-
-    Returns:
-        The top right singular vectors `[..., parents, dim]`, and the ratios
-        `s1^2 / sum(s^2)`, `[..., parents]`. All-zero votes give zero for both.
-
-    Example:
-
-    >>> pose, ratio = keras_caps.ops.spectral_routing(np.ones((2, 25, 32, 15)))
-    >>> round(float(ratio[0, 0]), 4)
-    1.0
-    """
-    checks.one_of("solver", solver, SOLVERS)
-    votes, dtype = widen(votes)
-    checks.check_votes(votes.shape)
-    packed = ops.cast(_of_matrices(votes, solver), dtype)
-    return packed[..., :-1], packed[..., -1]
+def route(votes: Votes, solver: str) -> Routed:
+    if isinstance(votes, GivenVotes):
+        activation = ops.expand_dims(ops.expand_dims(votes.given_activation, 1), -1)
+        packed = ops.swapaxes(_of_matrices(votes.given * activation, solver), 0, 1)
+    elif solver == "svd":
+        weighted = votes.values() * votes.activation[:, None, None]
+        packed = _of_matrices(_as_matrices(weighted), solver)
+    elif isinstance(votes, StreamedVotes):
+        grams, totals = votes.summarise(_gram_and_total)
+        packed = _of_gram(ops.sum(grams, axis=0), ops.sum(totals, axis=0))
+    else:
+        packed = _of_held(votes.values(), votes.activation)
+    return Routed(ops.swapaxes(packed[..., :-1], 1, 2), packed[..., -1])

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_caps.ops.backend import Tensor
-from keras_caps.ops.vectors import first_maximum
+from keras_caps.backend import Tensor
+from keras_caps.ops.vectors import first_maximum, matmul
 
 # G^512, applied three times: at s2 / s1 = 0.99 that leaves 4e-14 of the second
 # vector, and the gradient's series of 1,024 terms is within 1e-9.
-_SQUARINGS = 9
+SQUARINGS = 9
 # The top eigenvalue is at least 1 / dim of the trace, and its 8th power still fits.
 _RESCALE_EVERY = 3
-_SMALLEST_GAP = 2.0 ** -(_SQUARINGS + 1)
-_SMALLEST_TRACE = 1e-30
+_SMALLEST_GAP = 2.0 ** -(SQUARINGS + 1)
+SMALLEST_TRACE = 1e-30
 
 
 class Eigenpair(NamedTuple):
@@ -51,7 +51,7 @@ def orthogonal(x: Tensor, unit: Tensor) -> Tensor:
 
 def inverse(x: Tensor) -> Tensor:
     """`1 / x`, but 0 for a matrix that has vanished."""
-    return ops.where(x < _SMALLEST_TRACE, ops.zeros_like(x), 1 / x)
+    return ops.where(x < SMALLEST_TRACE, ops.zeros_like(x), 1 / x)
 
 
 def normalized(x: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def normalized(x: Tensor) -> Tensor:
 
 
 def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
-    return (matrix @ vector[..., None])[..., 0]
+    return ops.squeeze(matmul(matrix, ops.expand_dims(vector, -1)), -1)
 
 
 def _diagonal(matrix: Tensor) -> Tensor:
@@ -74,8 +74,8 @@ def trace(matrix: Tensor) -> Tensor:
 def by_squaring(gram: Tensor) -> Eigenpair:
     scale = inverse(trace(gram))
     powers, rescalings = [gram * scale[..., None]], []
-    for count in range(1, _SQUARINGS + 1):
-        power, rescaling = powers[-1] @ powers[-1], 1.0
+    for count in range(1, SQUARINGS + 1):
+        power, rescaling = matmul(powers[-1], powers[-1]), 1.0
         if count % _RESCALE_EVERY == 0:
             rescaling = inverse(trace(power))
             power = power * rescaling[..., None]
@@ -107,7 +107,8 @@ def by_svd(votes: Tensor) -> Eigenpair:
     _, singular, rows = ops.svd(finite, full_matrices=False)
     energy = ops.sum(votes * votes, axis=(-1, -2))[..., None]
     scale = inverse(energy)
-    shares = singular * singular * scale
+    whole = energy * scale  # 1, but 0 for zero votes and NaN for infinite ones
+    shares = singular * singular * scale * whole
     share = shares[..., :1]
 
     def solve(x: Tensor) -> Tensor:
@@ -116,4 +117,4 @@ def by_svd(votes: Tensor) -> Eigenpair:
         extra = _apply(rows, x) * (1 / gaps - 1)
         return x + _apply(ops.swapaxes(rows, -1, -2), extra)
 
-    return Eigenpair(rows[..., 0, :] * energy * scale, share, scale, solve)
+    return Eigenpair(rows[..., 0, :] * whole, share, scale, solve)

@@ -1,0 +1,75 @@
+"""Times a case's contenders in turns, after a check that they agree."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from benchmarks.speed.cases import Case
+from benchmarks.speed.names import OURS
+from benchmarks.speed.steps import MODES, make_step
+from keras_caps import backend
+
+Row = dict[str, Any]
+
+
+def seconds_of(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def interleaved(steps: Mapping[str, Callable[[], Any]], seconds: float) -> dict:
+    """Each step's median in ms, over at least three rounds that take turns.
+
+    A turn repeats a quick step for 50 ms, as training would.
+    """
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    end, rounds = time.perf_counter() + seconds, 0
+    while rounds < 3 or time.perf_counter() < end:
+        for name, step in steps.items():
+            turn_end = time.perf_counter() + 0.05
+            while time.perf_counter() < turn_end:
+                samples[name].append(1000 * seconds_of(step))
+        rounds += 1
+    return {name: float(np.median(times)) for name, times in samples.items()}
+
+
+def largest_error(results: list, reference: list) -> float:
+    arrays = (map(ops.convert_to_numpy, x) for x in (results, reference))
+    pairs = zip(*arrays, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+
+
+def modes(case: Case, contender: str) -> tuple[str, ...]:
+    # A layer gets what plain `fit` gives it. XLA's SVD and eigh are slower by far.
+    plain = contender == OURS or "svd" in case.contenders
+    return MODES[:1] if plain and not backend.on_accelerator() else MODES
+
+
+def race(case: Case, backward: bool, seconds: float) -> list[Row]:
+    """A row for each contender, in the better of its modes."""
+    rows: dict[str, Row] = {}
+    steps, reference = {}, None
+    for contender, function in case.contenders.items():
+        if contender == OURS:
+            function = functools.partial(function, training=backward)
+        for mode in modes(case, contender):
+            step = steps[f"{contender} {mode}"] = make_step(
+                function, case.tensors, mode, backward
+            )
+            start = time.perf_counter()
+            results = step()
+            row = {"mode": mode, "first_s": time.perf_counter() - start}
+            reference = reference or results
+            error = largest_error(results, reference)
+            if not error < 1e-2:
+                raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
+            rows[f"{contender} {mode}"] = row | {"contender": contender, "error": error}
+    for name, ms in interleaved(steps, seconds).items():
+        rows[name] |= {"ms": ms, "path": case.routing.path_taken}
+    slowest_first = sorted(rows.values(), key=lambda row: -row["ms"])
+    return list({row["contender"]: row for row in slowest_first}.values())

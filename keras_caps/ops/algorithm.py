@@ -1,0 +1,128 @@
+"""What a routing algorithm is, and what it is given."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from keras_caps.backend import Tensor, Tensors
+from keras_caps.ops.axes import to_rows
+from keras_caps.ops.geometry import Geometry, Window
+from keras_caps.ops.transforms import Linear
+
+
+@dataclasses.dataclass(frozen=True)
+class Wiring:
+    """How to read the tensors `(pose, activation, *weights)` that every path takes.
+
+    With no `transform`, the first holds votes, `[batch, *windows, parents, ...]`.
+    """
+
+    transform: Linear | None = None
+    geometry: Geometry = Geometry()
+    weight_count: int = 0
+
+    def split(self, tensors: Sequence[Any]) -> tuple[tuple, tuple]:
+        """The transform's weights, and what follows them."""
+        return tuple(tensors[: self.weight_count]), tuple(tensors[self.weight_count :])
+
+
+class Children:
+    """What a routing makes its parents from. Nothing is computed until it is read.
+
+    In a convolution, `batch` counts every window of every example. A masked child has
+    activation 0. A routing layer makes this object: do not make one yourself.
+    """
+
+    def __init__(self, wiring: Wiring, *tensors: Tensor) -> None:
+        # Votes may be followed by the poses that they were made from.
+        self._wiring, self._tensors = wiring, tensors
+
+    @functools.cached_property
+    def _made(self) -> Tensors:
+        (pose, activation, *weights), transform = self._tensors, self._wiring.transform
+        if transform is None:
+            return to_rows(pose, 3), to_rows(activation, 1)
+        return self._wiring.geometry.votes(
+            lambda x, a: (transform.votes(x, tuple(weights)), a), pose, activation
+        )
+
+    @property
+    def _peers(self) -> Any:
+        window, shape = self._wiring.geometry, ops.shape(self._tensors[1])[1:-1]
+        if not isinstance(window, Window):
+            return None
+        return window.peers(
+            window.output_grid(shape) if self._wiring.transform else shape
+        )
+
+    @property
+    def pose(self) -> Tensor | None:
+        """`[batch, children, child_dim]`, or None if the layer was handed votes."""
+        poses = self._tensors[:1] if self._wiring.transform else self._tensors[2:]
+        return self._wiring.geometry.rows(poses[0]) if poses else None
+
+    @property
+    def activation(self) -> Tensor:
+        """`[batch, children]`."""
+        return self._made[1]
+
+    @property
+    def votes(self) -> Tensor:
+        """`[batch, parents, children, dim]`."""
+        return self._made[0]
+
+    @property
+    def weighted_votes(self) -> Tensor:
+        """The votes, each times its child's activation."""
+        return self.votes * ops.expand_dims(ops.expand_dims(self.activation, 1), -1)
+
+    def softmax(self, logits: Tensor) -> Tensor:
+        """Couplings `[batch, parents, children]` that sum to 1 for each child.
+
+        In a convolution the sum is over all the windows that hold the child.
+        """
+        peers = self._peers
+        if peers is None:
+            return ops.softmax(logits, axis=1)
+
+        def over_parents(x: Tensor, reduction: str) -> Tensor:
+            own = ops.transpose(getattr(ops, reduction)(x, axis=1))
+            return ops.expand_dims(ops.transpose(peers(own, reduction)), 1)
+
+        weights = ops.exp(logits - over_parents(ops.stop_gradient(logits), "max"))
+        return weights / over_parents(weights, "sum")
+
+
+class Algorithm:
+    """The maths of a routing: a frozen dataclass of its constants, with no weights.
+
+    Only `reference` is required. The library's own add two faster paths, whose form may
+    change: `portable(votes, *tensors)` on `ops.votes.Votes`, and `kernels()`, which
+    gives an `ops.fused.kernels.Kernels`.
+    """
+
+    portable: Any = None
+    kernels: Any = None
+    # Whether `portable` only calls `pool` and `couplings`, so that no vote is needed.
+    pools = False
+
+    @property
+    def compiles_well(self) -> bool:
+        """Whether `jit_compile="auto"` may compile it."""
+        return True
+
+    def reference(self, children: Children, *tensors: Tensor) -> Tensors:
+        """The paper's formulas, in `keras.ops`.
+
+        Args:
+            children: The votes and activations.
+            *tensors: What the layer passed to `run`, such as its weights.
+
+        Returns:
+            The pose `[batch, parents, dim]`, the activation `[batch, parents]` and, if
+            it has them, the couplings `[batch, parents, children]`.
+        """
+        raise NotImplementedError

@@ -1,0 +1,166 @@
+"""Products and transposes of small matrices, in blocks that fill the registers."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from keras_caps.ops.fused.compiler import REGISTERS, WIDTH
+from keras_caps.ops.lanes import (
+    Array,
+    Lanes,
+    Variable,
+    Whole,
+    least,
+    loop,
+    shuffle,
+)
+
+# The registers that may hold sums, beside those for the operands.
+SUMS = REGISTERS * 5 // 8
+Entry = Callable[[Any, Any], Lanes]
+Put = Callable[[Any, Any, Lanes], None]
+
+
+def _even_size(total: int, most: int) -> int:
+    return math.ceil(total / math.ceil(total / most))
+
+
+def pieces(total: int, most: int) -> list[range]:
+    """Cuts `range(total)` into even pieces, to be unrolled."""
+    size = _even_size(total, most)
+    return [range(at, min(at + size, total)) for at in range(0, total, size)]
+
+
+def _blocks(total: int, size: int) -> Iterator[list[Whole]]:
+    """The indices of the whole blocks, in a loop, and then those that are left."""
+    whole = total - total % size
+    for at in [0] if whole == size else loop(whole, step=size):
+        yield [at + i for i in range(size)]
+    if whole < total:
+        yield list(range(whole, total))
+
+
+def _block(
+    rows: Sequence[Whole],
+    columns: Sequence[Whole],
+    depth: Whole,
+    left: Entry,
+    right: Entry,
+    put: Put,
+) -> None:
+    """Given one list as both rows and columns, it makes the lower triangle."""
+    pairs = itertools.product(range(len(columns)), range(len(rows)))
+    sums = {(n, m): Variable() for n, m in pairs if rows is not columns or n <= m}
+    for k in loop(depth):
+        lefts = [left(row, k) for row in rows]
+        for n, entries in itertools.groupby(sums, lambda pair: pair[0]):
+            value = lefts[n] if rows is columns else right(k, columns[n])
+            for _, m in entries:
+                sums[n, m] += lefts[m] * value
+    for (n, m), value in sums.items():
+        put(rows[m], columns[n], value)
+
+
+def product(
+    rows: int, columns: int, depth: Whole, left: Entry, right: Entry, put: Put
+) -> None:
+    """Calls `put(m, n, sum over k of left(m, k) * right(k, n))` for each entry."""
+    height = _even_size(rows, min(REGISTERS // 4, max(4, SUMS // columns)))
+    width = _even_size(columns, SUMS // height)
+    for some_rows in _blocks(rows, height):
+        for some_columns in _blocks(columns, width):
+            _block(some_rows, some_columns, depth, left, right, put)
+
+
+def gram(size: int, depth: Whole, matrix: Array, put: Put) -> None:
+    """Puts the lower triangle of `matrix' matrix`, for `matrix` of `[depth, size]`."""
+    side = _even_size(size, 4 if REGISTERS > 16 else 3)
+    entries = (lambda m, k: matrix[k, m]), (lambda k, n: matrix[k, n]), put
+    for rows in _blocks(size, side):
+        for at in loop(rows[0], step=side):
+            _block(rows, [at + i for i in range(side)], depth, *entries)
+        _block(rows, rows, depth, *entries)
+
+
+def total(terms: Sequence[Lanes]) -> Lanes:
+    return functools.reduce(operator.add, terms)
+
+
+def dot(size: Whole, a: Array, b: Array) -> Lanes:
+    result = Variable()
+    for i in loop(size):
+        result += a[i] * b[i]
+    return result
+
+
+def clear(array: Array, size: Whole) -> None:
+    for i in loop(size):
+        array.shaped()[i] = 0
+
+
+def adding_to(array: Array) -> Put:
+    def put(m: Whole, n: Whole, value: Lanes) -> None:
+        array[m, n] += value
+
+    return put
+
+
+def transposed(rows: Sequence[Lanes]) -> list[Lanes]:
+    """Of `WIDTH` vectors: first within groups of four lanes, which is cheap."""
+    groups = range(0, WIDTH, 4)
+    quads = [rows[at : at + 4] for at in groups]
+    zips = [
+        [at + half + i + side for at in groups for i in (0, 1) for side in (0, WIDTH)]
+        for half in (0, 2)
+    ]
+    for _ in range(2):
+        quads = [
+            [shuffle(q[i], q[i + 2], z) for i in (0, 1) for z in zips] for q in quads
+        ]
+    unzips = [[2 * at + odd + i for at in groups for i in range(4)] for odd in (0, 4)]
+    columns = [[quad[k] for quad in quads] for k in range(4)]
+    for _ in range(len(groups).bit_length() - 1):
+        columns = [
+            [shuffle(c[i], c[i + 1], z) for z in unzips for i in range(0, len(c), 2)]
+            for c in columns
+        ]
+    return [columns[i % 4][i // 4] for i in range(WIDTH)]
+
+
+def spans(size: Whole) -> Iterator[tuple[Whole, Whole]]:
+    """Where each vector of `size` floats starts, and how many floats remain."""
+    for at in loop(size, step=WIDTH):
+        yield at, remaining(size, at)
+
+
+def remaining(size: Whole, at: Whole) -> Whole:
+    return WIDTH if isinstance(size, int) and size % WIDTH == 0 else size - at
+
+
+def to_lanes(
+    rows: Array, count: Whole, size: Whole, out: Array, ahead: Whole = 0
+) -> None:
+    """From `count` rows of `size` floats. Further lanes repeat the last row.
+
+    It writes whole blocks, so up to `WIDTH` items past `size`. It asks for the floats
+    that lie `ahead` of those it reads: the processor does not foresee so many rows.
+    """
+    lines = [rows[least(lane, count - 1)] for lane in range(WIDTH)]
+    for at, rest in spans(size):
+        for line in lines if ahead else ():
+            line.at(at + ahead).prefetch()
+        for i, x in enumerate(transposed([line.at(at).read(rest) for line in lines])):
+            out.shaped()[at + i] = x
+
+
+def from_lanes(source: Array, count: Whole, size: Whole, rows: Array) -> None:
+    """Undoes `to_lanes`."""
+    lines = [rows[least(lane, count - 1)] for lane in range(WIDTH)]
+    for at, rest in spans(size):
+        values = transposed([source.shaped()[at + i] for i in range(WIDTH)])
+        # Downwards, so that the last row overwrites the further lanes.
+        for line, x in reversed(list(zip(lines, values, strict=True))):
+            line.at(at).write(x, rest)

@@ -1,0 +1,106 @@
+"""What an algorithm's kernels supply, and the three stages that are compiled of it."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.sweep import Bundle, Sizes, Tile
+from keras_caps.ops.lanes import Arena, Array, Index, Whole, loop, scratch
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The fused path of `algorithm`. Its settings are `tile.given.setting0` and so on.
+
+    Attributes:
+        lone_parents: No parent depends on another, so they can fill the lanes too.
+        bundle_lanes: About how many lanes of votes a bundle should have.
+        fewest_in_bundle: Its children all the same.
+    """
+
+    algorithm: Any
+    lone_parents: ClassVar[bool] = False
+    bundle_lanes: ClassVar[int] = 1280
+    fewest_in_bundle: ClassVar[int] = 4
+
+    @property
+    def sweeps(self) -> int:
+        """How often the forward and backward passes together go over the votes."""
+        return 2 * self.algorithm.iterations
+
+    def kept(self, new: Arena, parents: Whole, dim: int) -> Any:
+        """Lays out what `forward` leaves, with `pose` and `activation` among it."""
+        raise NotImplementedError
+
+    def work(self, new: Arena, parents: Whole, dim: int) -> Any:
+        """Lays out `of_pose` and `of_activation`, and what `backward` leaves."""
+        raise NotImplementedError
+
+    def forward(self, tile: Tile, kept: Any) -> None:
+        raise NotImplementedError
+
+    def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
+        """Goes back as far as the parents, and adds to the flat `of_settings`."""
+        raise NotImplementedError
+
+    def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
+        """Makes `bundle.gradients`, and adds to those of its activations."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    kernels: Kernels
+    sizes: Sizes
+
+    def _kept(self, tile: Tile) -> Any:
+        return self.kernels.kept(tile.new_kept, tile.parents, self.sizes.dim)
+
+    def _work(self, tile: Tile) -> Any:
+        new = tile.arena(tile.given.work, tile.given.work_size)
+        return self.kernels.work(new, tile.parents, self.sizes.dim)
+
+
+class Forward(_Stage):
+    """A task is a tile."""
+
+    def __call__(self, task: Index, given: Any) -> None:
+        tile = Tile(self.sizes, given, task)
+        kept = self._kept(tile)
+        tile.hold_votes()
+        self.kernels.forward(tile, kept)
+        for source, array, size in [
+            (kept.pose, given.parent_pose, tile.parents * self.sizes.dim),
+            (kept.activation, given.parent_activation, tile.parents),
+        ]:
+            blocks.from_lanes(source, tile.count, size, tile.rows(array, size))
+
+
+class Backward(_Stage):
+    """A task is a tile."""
+
+    def __call__(self, task: Index, given: Any) -> None:
+        tile = Tile(self.sizes, given, task)
+        work = self._work(tile)
+        for out, array, size in [
+            (work.of_pose, given.of_pose, tile.parents * self.sizes.dim),
+            (work.of_activation, given.of_activation, tile.parents),
+        ]:
+            tile.read_upstream(tile.rows(array, size), size, out)
+        of_settings = given.of_settings.shaped(given.setting_size, kind="lanes")[task]
+        self.kernels.backward(tile, self._kept(tile), work, of_settings)
+
+
+class Pull(_Stage):
+    """A task is a row of: its bundles, its tiles, and its copy of the weights' sums."""
+
+    def __call__(self, task: Index, given: Any) -> None:
+        own, of_activation = given.tasks.shaped(5)[task], scratch(self.sizes.bundle)
+        # Tiles inside, so that a child's weights and their sums stay in the cache.
+        for number in loop(own[1], start=own[0]):
+            for tile_number in loop(own[3], start=own[2]):
+                tile = Tile(self.sizes, given, tile_number)
+                bundle, kept = tile.bundle(number), self._kept(tile)
+                blocks.clear(of_activation, bundle.count)
+                self.kernels.pull(bundle, kept, self._work(tile), of_activation)
+                bundle.pull_back(of_activation, own[4])

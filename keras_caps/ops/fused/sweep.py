@@ -1,0 +1,300 @@
+"""A tile of examples, and what an algorithm can do with a bundle of its children.
+
+A parent is numbered across all groups. A row is one parent of one of a bundle's links,
+and a table holds a number for each row and child.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.compiler import WIDTH
+from keras_caps.ops.fused.functions import exp
+from keras_caps.ops.fused.transforms import Linear
+from keras_caps.ops.lanes import (
+    Arena,
+    Array,
+    Index,
+    Lanes,
+    Variable,
+    Whole,
+    keep_first,
+    least,
+    loop,
+    maximum,
+    scratch,
+    when,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """What is compiled in. The batch, the children and the grid are arguments.
+
+    Attributes:
+        bundle: The most children in a bundle.
+        links: The most links of a bundle.
+        transform: None if the votes are given.
+        weights: The floats of each weight for one child.
+        coordinates: The entries of a vote that its child's position is added to.
+        holds: The votes are made once and kept.
+        couplings: The couplings are a result.
+    """
+
+    parents: int
+    dim: int
+    bundle: int
+    links: int
+    transform: Linear | None
+    weights: tuple[int, ...]
+    coordinates: tuple[int, ...]
+    holds: bool
+    couplings: bool
+
+    def held(self, new: Arena, groups: Whole, slots: Whole) -> Any:
+        return new(groups, slots, self.parents, self.dim) if self.holds else None
+
+
+class Tile:
+    """`WIDTH` examples. `given` has the kernel's arguments."""
+
+    def __init__(self, sizes: Sizes, given: Any, number: Index) -> None:
+        self.sizes, self.given, self.number = sizes, given, number
+        self.count = least(WIDTH, given.batch - number * WIDTH)
+        self.parents = given.groups * sizes.parents
+        self.new_kept = self.arena(given.kept, given.kept_size)
+        self.held = sizes.held(self.new_kept, given.groups, given.slots)
+
+    def arena(self, memory: Array, size: Index) -> Arena:
+        return Arena(memory.shaped(size, kind="lanes")[self.number])
+
+    def rows(self, array: Array, size: Whole, start: Whole = 0) -> Array:
+        """The tile's part of `[batch, size]`, from the column `start` on."""
+        return array.shaped(size).at(self.number * WIDTH, start)
+
+    def read_upstream(self, rows: Array, size: Whole, out: Array) -> None:
+        """Lanes past the batch get zero, and so add nothing to a weight's gradient."""
+        blocks.to_lanes(rows, self.count, size, out)
+        for i in loop(size):
+            out.shaped()[i] = keep_first(self.count, out.shaped()[i])
+
+    def hold_votes(self) -> None:
+        for number in loop(self.given.bundle_count) if self.held else ():
+            Bundle(self, number).make_votes()
+
+    def bundles(self) -> Iterator["Bundle"]:
+        for number in loop(self.given.bundle_count):
+            yield self.bundle(number)
+
+    def bundle(self, number: Index) -> "Bundle":
+        bundle = Bundle(self, number)
+        if not self.held:
+            bundle.make_votes()
+        return bundle
+
+
+class Bundle:
+    """A few children of a tile, with their `activation`, `[child]`, and their votes."""
+
+    def __init__(self, tile: Tile, number: Index) -> None:
+        self.tile, self.sizes, self.given = tile, tile.sizes, tile.given
+        sizes, row = self.sizes, self.given.bundles.shaped(4)[number]
+        self.first, self.count, first_link = row[0], row[1], row[2]
+        self.link_count = row[3] if sizes.links > 1 else least(row[3], 1)
+        self.rows = self.link_count * sizes.parents
+        self._links = self.given.links.shaped(2).at(first_link)
+        self.activation = self._read(self.given.activation, 1).shaped()
+        # Each order is the one that its votes are read or made in.
+        if sizes.transform:
+            self._votes = scratch(sizes.links, sizes.bundle, sizes.parents, sizes.dim)
+        else:
+            turned = scratch(1, sizes.parents, sizes.bundle, sizes.dim)
+            link, parent, child, dim = turned.strides
+            self._votes = Array(turned.pointer, "lanes", (link, child, parent, dim))
+
+    def _own_rows(self, array: Array, each: int) -> Array:
+        return self.tile.rows(array, self.given.children * each, self.first * each)
+
+    def _read(self, array: Array, each: int) -> Array:
+        out, size = scratch(self.sizes.bundle, each), self.count * each
+        blocks.to_lanes(self._own_rows(array, each), self.tile.count, size, out, size)
+        return out
+
+    def _write(self, source: Array, array: Array, each: int) -> None:
+        rows = self._own_rows(array, each)
+        blocks.from_lanes(source, self.tile.count, self.count * each, rows)
+
+    def _given_votes(self, array: Array) -> Iterator[tuple[Array, Array]]:
+        """For each parent, its rows in `[batch, parents, children, dim]` and lanes."""
+        each = self.given.children * self.sizes.dim
+        for p in loop(self.sizes.parents):
+            start = p * each + self.first * self.sizes.dim
+            rows = self.tile.rows(array, each * self.sizes.parents, start)
+            yield rows, self._votes.at(0, 0, p)
+
+    def _votes_of(self, link: Index) -> Array:
+        """`[child, parent, dim]`."""
+        if self.tile.held:
+            return self.tile.held[self._links[link, 0]].at(self._links[link, 1])
+        return self._votes[link]
+
+    def _weights(self, name: str, link: Index, child: Index, skip: Whole = 0) -> list:
+        row = (self._links[link, 1] + child) % self.given.weight_rows + skip
+        return [
+            getattr(self.given, f"{name}{i}").shaped(size)[row]
+            for i, size in enumerate(self.sizes.weights)
+        ]
+
+    def make_votes(self) -> None:
+        sizes, size = self.sizes, self.count * self.sizes.dim
+        if not sizes.transform:
+            for rows, votes in self._given_votes(self.given.pose):
+                blocks.to_lanes(rows, self.tile.count, size, votes, size)
+            return
+        self._pose = self._read(self.given.pose, sizes.transform.child_dim)
+        for link in loop(self.link_count):
+            votes = self._votes_of(link)
+            for j in loop(self.count):
+                weights = self._weights("weight", link, j)
+                sizes.transform.vote(self._pose[j], weights, votes[j])
+                for axis, entry in enumerate(sizes.coordinates):
+                    places = self.given.coordinates.shaped(len(sizes.coordinates))
+                    for p in loop(sizes.parents):
+                        votes[j, p, entry] += places[self.first + j, axis]
+
+    def pull_back(self, of_activation: Array, copy: Index) -> None:
+        """Takes `gradients` to the inputs, and adds to one copy of the weights'."""
+        transform, size = self.sizes.transform, self.count * self.sizes.dim
+        self._write(of_activation, self.given.of_child_activation, 1)
+        if not transform:
+            for rows, of_votes in self._given_votes(self.given.of_child_pose):
+                blocks.from_lanes(of_votes, self.tile.count, size, rows)
+            return
+        each = transform.child_dim
+        pose = self._read(self.given.pose, each) if self.tile.held else self._pose
+        of_pose = scratch(self.sizes.bundle, each)
+        blocks.clear(of_pose, self.count * each)
+        for link in loop(self.link_count):
+            for j in loop(self.count):
+                transform.pull_back(
+                    pose[j],
+                    self._weights("weight", link, j),
+                    self._votes[link, j],
+                    of_pose[j],
+                    self._weights("of_weight", link, j, copy * self.given.weight_rows),
+                )
+        self._write(of_pose, self.given.of_child_pose, each)
+
+    def table(self, *leading: int) -> Array:
+        rows = self.sizes.links * self.sizes.parents
+        return scratch(*leading, rows, self.sizes.bundle)
+
+    def cells(self) -> Iterator[tuple[Index, Index]]:
+        for row in loop(self.rows):
+            for j in loop(self.count):
+                yield row, j
+
+    def _each_row(self) -> Iterator[tuple[Index, Index, Index, Index]]:
+        for link in loop(self.link_count):
+            first = self._links[link, 0] * self.sizes.parents
+            for p in loop(self.sizes.parents):
+                yield link * self.sizes.parents + p, first + p, link, p
+
+    def parents(self) -> Iterator[tuple[Index, Index, Array]]:
+        """Each row, its parent, and its votes `[child, dim]`."""
+        for row, parent, link, p in self._each_row():
+            yield row, parent, self._votes_of(link).across(p)
+
+    def measure(self, out: Array, term: Callable[..., Lanes], *vectors: Array) -> None:
+        """Fills a table with the sums of `term(vote[d], *vectors[parent, d])`."""
+        for row, parent, votes in self.parents():
+            for dims in blocks.pieces(self.sizes.dim, blocks.SUMS // len(vectors)):
+                held = {d: [vector[parent, d] for vector in vectors] for d in dims}
+                for j in loop(self.count):
+                    terms = [term(votes[j, d], *held[d]) for d in dims]
+                    terms += [out[row, j]] if dims.start else []
+                    # Two chains, since each addition waits for the one before.
+                    odd = [blocks.total(terms[1::2])] if terms[1:] else []
+                    out[row, j] = blocks.total([blocks.total(terms[::2]), *odd])
+
+    def gather(
+        self,
+        step: Callable[..., None],
+        tables: Sequence[Array],
+        sums: Sequence[Array],
+        vectors: Sequence[Array] = (),
+    ) -> None:
+        """Calls `step(vote[d], *cells, *sums, *vectors)`, which changes the sums."""
+        most = blocks.SUMS // (len(sums) + len(vectors))
+        for row, parent, votes in self.parents():
+            for dims in blocks.pieces(self.sizes.dim, most):
+                running = {d: [Variable(x[parent, d]) for x in sums] for d in dims}
+                held = {d: [vector[parent, d] for vector in vectors] for d in dims}
+                for j in loop(self.count):
+                    cells = [table[row, j] for table in tables]
+                    for d in dims:
+                        step(votes[j, d], *cells, *running[d], *held[d])
+                for d in dims:
+                    for array, value in zip(sums, running[d], strict=True):
+                        array[parent, d] = value
+
+    def gradients(self) -> Iterator[tuple[Index, Index, Index, Array, dict]]:
+        """Each row, its parent, each child, its vote, and sums by `d` to add to.
+
+        The sums become the vote's gradient, and may take the vote's place.
+        """
+        for row, parent, link, p in self._each_row():
+            votes, of_votes = (
+                self._votes_of(link).across(p),
+                self._votes[link].across(p),
+            )
+            for dims in blocks.pieces(self.sizes.dim, blocks.SUMS):
+                for j in loop(self.count):
+                    sums = {d: Variable() for d in dims}
+                    yield row, parent, j, votes[j], sums
+                    for d, value in sums.items():
+                        of_votes[j, d] = value
+
+    def softmax(self, table: Array) -> None:
+        """In place, over all the parents of each child."""
+        for j in loop(self.count):
+            top, total = Variable(float("-inf")), Variable()
+            for row in loop(self.rows):
+                top.set(maximum(top, table[row, j]))
+            for row in loop(self.rows):
+                table[row, j] = weight = exp(table[row, j] - top)
+                total += weight
+            inverse = 1 / total
+            for row in loop(self.rows):
+                table[row, j] *= inverse
+
+    def softmax_gradient(self, couplings: Array, table: Array) -> None:
+        """In place, from the couplings' gradient to that of their logits."""
+        for j in loop(self.count):
+            average = blocks.dot(self.rows, couplings.across(j), table.across(j))
+            for row in loop(self.rows):
+                table[row, j] = couplings[row, j] * (table[row, j] - average)
+
+    def _coupling_rows(self, array: Array) -> Iterator[tuple[Index, Array]]:
+        slots = self.given.slots
+        for row, parent, link, _ in self._each_row():
+            start = parent * slots + self._links[link, 1]
+            yield row, self.tile.rows(array, self.tile.parents * slots, start)
+
+    def return_couplings(self, couplings: Array, rounds_left: Whole) -> None:
+        """Writes those of the last round, if they are a result."""
+        if self.sizes.couplings:
+            with when(rounds_left, 1):
+                for row, rows in self._coupling_rows(self.given.couplings):
+                    blocks.from_lanes(couplings[row], self.tile.count, self.count, rows)
+
+    def add_upstream(self, of_couplings: Array, rounds_left: Whole) -> None:
+        """Adds the gradient of what `return_couplings` wrote."""
+        if self.sizes.couplings:
+            upstream = scratch(self.sizes.bundle)
+            with when(rounds_left, 1):
+                for row, rows in self._coupling_rows(self.given.of_couplings):
+                    self.tile.read_upstream(rows, self.count, upstream)
+                    for j in loop(self.count):
+                        of_couplings[row, j] += upstream[j]

@@ -1,0 +1,275 @@
+"""The built-in transforms for one child of a tile, and their gradients.
+
+A pose is `[child_dim]` and its votes are `[parents, dim]`, both in lanes. `weights`
+are that child's own, flat. `pull_back` adds to the gradients that it is given.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.compiler import WIDTH
+from keras_caps.ops.fused.functions import inverse_root
+from keras_caps.ops.lanes import (
+    Array,
+    Index,
+    Lanes,
+    Variable,
+    Whole,
+    lanes,
+    loop,
+    maximum,
+    scratch,
+    shuffle,
+    where,
+)
+
+Arrays = Sequence[Array]
+
+
+def _times(
+    x: Array, matrix: Array, rows: int, columns: int, put: Callable[[Any, Lanes], None]
+) -> None:
+    """Puts each entry of `x @ matrix`."""
+    blocks.product(
+        1,
+        columns,
+        rows,
+        lambda _, k: x[k],
+        lambda k, n: matrix[k, n],
+        lambda _, n, value: put(n, value),
+    )
+
+
+def _adding_to(array: Array) -> Callable[[Any, Lanes], None]:
+    return lambda n, value: array.__setitem__(n, array[n] + value)
+
+
+def _by_example(x: Array, size: int) -> Array:
+    """`size` lanes as floats, `[WIDTH, size]`."""
+    vectors = math.ceil(size / WIDTH)
+    rows = scratch(WIDTH, vectors + 1).shaped((vectors + 1) * WIDTH, kind="float")
+    blocks.from_lanes(x, WIDTH, vectors * WIDTH, rows)
+    return rows
+
+
+def _add_outer(
+    x: Array | None, by_example: Array, rows: int, columns: int, matrix: Array
+) -> None:
+    """Adds the outer product of `x`, or of 1, with rows, summed over the examples."""
+
+    def put(m: Whole, n: Whole, value: Lanes) -> None:
+        place, rest = matrix.at(m, n * WIDTH), blocks.remaining(columns, n * WIDTH)
+        place.write(place.read(rest) + value, rest)
+
+    blocks.product(
+        rows,
+        math.ceil(columns / WIDTH),
+        WIDTH,
+        lambda m, lane: x.shaped(WIDTH, kind="float")[m, lane] if x else lanes(1),
+        lambda lane, n: by_example.at(lane, n * WIDTH).read(),
+        put,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    child_dim: int
+    parents: int
+    dim: int
+
+    @property
+    def cost(self) -> int:
+        """The multiplications for each entry of a vote."""
+        return self.child_dim
+
+    @property
+    def _size(self) -> int:
+        return self.parents * self.dim
+
+    def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
+        kernel, put = weights[0].shaped(self._size), votes.shaped().__setitem__
+        _times(pose, kernel, self.child_dim, self._size, put)
+
+    def pull_back(
+        self,
+        pose: Array,
+        weights: Arrays,
+        of_votes: Array,
+        of_pose: Array,
+        of_weights: Arrays,
+    ) -> None:
+        size = self._size
+        rows = _by_example(of_votes, size)
+        self._pull_back(pose, weights[0], of_votes, rows, of_pose, of_weights[0], size)
+
+    def _pull_back(
+        self,
+        pose: Array,
+        kernel: Array,
+        upstream: Array,
+        by_example: Array,
+        of_pose: Array,
+        of_kernel: Array,
+        size: int,
+    ) -> None:
+        flipped, put = kernel.shaped(size).flipped(), _adding_to(of_pose)
+        _times(upstream.shaped(), flipped, size, self.child_dim, put)
+        _add_outer(pose, by_example, self.child_dim, size, of_kernel.shaped(size))
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix(Linear):
+    @property
+    def cost(self) -> int:
+        return math.isqrt(self.dim)
+
+    def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
+        side = self.cost
+        pose, kernel = pose.shaped(side), weights[0].shaped(self.parents, side)
+        for p in loop(self.parents):
+            _multiply(side, pose, kernel.across(p), votes[p].shaped(side), False)
+
+    def pull_back(
+        self,
+        pose: Array,
+        weights: Arrays,
+        of_votes: Array,
+        of_pose: Array,
+        of_weights: Arrays,
+    ) -> None:
+        side = self.cost
+        kernel = weights[0].shaped(self.parents, side)
+        of_kernel = scratch(side, self.parents, side)
+        for p in loop(self.parents):
+            upstream, own = of_votes[p].shaped(side), kernel.across(p)
+            _multiply(side, upstream, own.flipped(), of_pose.shaped(side), True)
+            turned = pose.shaped(side).flipped()
+            _multiply(side, turned, upstream, of_kernel.across(p), False)
+        for at, rest in blocks.spans(self._size):
+            rows = blocks.transposed([of_kernel.shaped()[at + i] for i in range(WIDTH)])
+            place = of_weights[0].at(at)
+            place.write(place.read(rest) + blocks.total(rows), rest)
+
+
+def _multiply(side: int, a: Array, b: Array, out: Array, add: bool) -> None:
+    def put(m: Whole, n: Whole, value: Lanes) -> None:
+        out[m, n] = out[m, n] + value if add else value
+
+    blocks.product(side, side, side, lambda m, k: a[m, k], lambda k, n: b[k, n], put)
+
+
+@dataclasses.dataclass(frozen=True)
+class Residual(Linear):
+    """The weights are those of `ops.transforms.residual_votes`."""
+
+    hidden: int
+
+    @property
+    def cost(self) -> int:
+        shortcut = self.child_dim * (self.child_dim != self.dim)
+        return self.child_dim * self.hidden // self.dim + self.hidden + shortcut
+
+    def _hidden(self, pose: Array, weights: Arrays) -> Array:
+        size, (bias, kernel) = self.parents * self.hidden, weights[2:4]
+        hidden = scratch(size)
+
+        def put(n: Whole, value: Lanes) -> None:
+            hidden[n] = maximum(value + bias[n], 0)
+
+        _times(pose, kernel.shaped(size), self.child_dim, size, put)
+        return hidden.shaped(self.hidden)
+
+    def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
+        bias = weights[0].shaped(self.dim)
+        kernel = weights[1].shaped(self.hidden, self.dim)
+        hidden, learned = self._hidden(pose, weights), weights[4:]
+        if learned:
+            super().vote(pose, learned, votes)
+        for p in loop(self.parents):
+
+            def put(d: Whole, value: Lanes, p: Index = p) -> None:
+                votes[p, d] = (votes[p, d] if learned else pose[d]) + value + bias[p, d]
+
+            _times(hidden[p], kernel[p], self.hidden, self.dim, put)
+
+    def pull_back(
+        self,
+        pose: Array,
+        weights: Arrays,
+        of_votes: Array,
+        of_pose: Array,
+        of_weights: Arrays,
+    ) -> None:
+        size, inner = self._size, self.parents * self.hidden
+        kernel, of_kernel = (
+            x[1].shaped(self.hidden, self.dim) for x in (weights, of_weights)
+        )
+        hidden, rows = self._hidden(pose, weights), _by_example(of_votes, size)
+        _add_outer(None, rows, 1, size, of_weights[0].shaped(size))
+        for p in loop(self.parents):
+            own = rows.at(0, p * self.dim)
+            _add_outer(hidden[p], own, self.hidden, self.dim, of_kernel[p])
+
+            def put(h: Whole, value: Lanes, p: Index = p) -> None:
+                hidden[p, h] = where(hidden[p, h] > 0, value, 0)
+
+            _times(of_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
+        if weights[4:]:
+            self._pull_back(
+                pose, weights[4], of_votes, rows, of_pose, of_weights[4], size
+            )
+        else:
+            ones, put_pose = lanes(1), _adding_to(of_pose)
+            blocks.product(
+                1,
+                self.dim,
+                self.parents,
+                lambda *_: ones,
+                lambda p, d: of_votes[p, d],
+                lambda _, d, value: put_pose(d, value),
+            )
+        rows = _by_example(hidden, inner)
+        _add_outer(None, rows, 1, inner, of_weights[2].shaped(inner))
+        self._pull_back(pose, weights[3], hidden, rows, of_pose, of_weights[3], inner)
+
+
+def _across_lanes(x: Lanes) -> Lanes:
+    """The sum of the lanes, in each."""
+    for shift in range(WIDTH.bit_length() - 1):
+        x = x + shuffle(x, x, [lane ^ (1 << shift) for lane in range(WIDTH)])
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class UnitFrobenius:
+    """`ops.transforms.unit_frobenius`, or in place its gradient. A task is a child."""
+
+    rows: int
+    parents: int
+    columns: int
+    pulls_back: bool
+
+    def __call__(self, child: Index, given: Any) -> None:
+        shape = self.rows, self.parents, self.columns
+        kernel, out = (x.shaped(*shape)[child] for x in (given.kernel, given.out))
+        for p in loop(self.parents):
+
+            def vectors(p: Index = p) -> Any:
+                for row in loop(self.rows):
+                    for at in range(0, self.columns, WIDTH):
+                        rest = self.columns - at
+                        yield kernel.at(row, p, at).read(rest), out.at(row, p, at), rest
+
+            squared, along = Variable(), Variable()
+            for x, place, rest in vectors():
+                squared += x * x
+                if self.pulls_back:
+                    along += x * place.read(rest)
+            scale = inverse_root(_across_lanes(squared))
+            shrink = _across_lanes(along) * scale * scale
+            for x, place, rest in vectors():
+                value = place.read(rest) - x * shrink if self.pulls_back else x
+                place.write(value * scale, rest)

@@ -1,0 +1,217 @@
+"""The one place that picks an algorithm's path, and runs it."""
+
+import dataclasses
+import importlib.util
+import math
+import os
+from typing import NamedTuple
+
+import keras
+from keras import ops
+
+from keras_caps import backend
+from keras_caps.backend import Function, Tensor, Tensors
+from keras_caps.ops import checks
+from keras_caps.ops.algorithm import Algorithm, Children, Wiring
+from keras_caps.ops.axes import from_rows, to_rows
+from keras_caps.ops.geometry import Window
+from keras_caps.ops.plan import Plan, known
+from keras_caps.ops.vectors import widen
+
+PATHS = ("auto", "kernel", "portable", "reference")
+# What `compute_path="auto"` stands for in this process and those that it starts.
+PATH_VARIABLE = "KERAS_CAPS_PATH"
+LARGEST_KERNEL_DIM = 64
+# With fewer votes than this, the seconds that compiling takes are not won back.
+SMALLEST_COMPILED = 100_000
+
+
+class Options(NamedTuple):
+    """The last three are a layer's: see `Routing`."""
+
+    path: str
+    couplings: bool = False
+    objective: bool = False
+    jit_compile: bool | str = False
+    recompute: bool = False
+    training: bool = False
+
+
+class _Shape(NamedTuple):
+    """Of the votes. A size that is not a plain integer is unknown."""
+
+    batch: object
+    windows: tuple
+    parents: object
+    children: tuple
+    dim: object
+
+    @property
+    def size(self) -> int:
+        sizes = self.batch, *self.windows, self.parents, *self.children, self.dim
+        return math.prod(map(known, sizes))
+
+
+def _shape(wiring: Wiring, tensors: Tensors) -> _Shape:
+    if wiring.transform is None:
+        batch, *windows, parents, children, dim = tensors[0].shape
+        return _Shape(batch, tuple(windows), parents, (children,), dim)
+    batch, *grid, types, _ = tensors[0].shape
+    parents, dim = wiring.transform.vote_shape([x.shape for x in tensors[2:]])
+    if not isinstance(wiring.geometry, Window):
+        return _Shape(batch, (), parents, (*grid, types), dim)
+    windows, children = (
+        wiring.geometry.output_grid(grid),
+        wiring.geometry.transforms(types),
+    )
+    return _Shape(batch, windows, parents, (children,), dim)
+
+
+def wanted(path: str) -> str:
+    if checks.one_of("compute_path", path, PATHS) != "auto":
+        return path
+    return checks.one_of(PATH_VARIABLE, os.environ.get(PATH_VARIABLE) or path, PATHS)
+
+
+def refuse(path: str, reason: str) -> ValueError:
+    return ValueError(
+        f"Expected a `compute_path`, or {PATH_VARIABLE}, that this routing can "
+        f"take, but {reason}. Received: compute_path={path!r}"
+    )
+
+
+def _kernel_obstacle(
+    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+) -> str | None:
+    if reason := backend.kernel_obstacle(tensors):
+        return reason
+    shape = _shape(wiring, tensors)
+    if options.jit_compile is True:
+        return "`jit_compile=True` asks for the compiled portable path"
+    if options.objective:
+        return "only the portable path gives the objective"
+    if keras.backend.standardize_dtype(tensors[0].dtype) != "float32":
+        return "the kernels compute in float32"
+    if not all(isinstance(size, int) for size in (shape.parents, shape.dim)):
+        return "the number or the size of the parents is unknown"
+    if known(shape.dim) > LARGEST_KERNEL_DIM:
+        return f"the kernels take capsules of up to {LARGEST_KERNEL_DIM} numbers"
+    if shape.windows and wiring.transform is None:
+        return "in a convolution the kernels need a built-in transform"
+    if not importlib.util.find_spec("llvmlite"):
+        return "the kernels need the package llvmlite"
+    if not (algorithm.kernels and algorithm.kernels()):
+        return f"{algorithm} has no kernel"
+    return None
+
+
+def choose(
+    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+) -> str:
+    path = wanted(options.path)
+    if path == "kernel" or (path == "auto" and not backend.on_accelerator()):
+        reason = _kernel_obstacle(algorithm, wiring, tensors, options)
+        if reason is None:
+            return "kernel"
+        if path == "kernel":
+            raise refuse(path, reason)
+    if path == "reference" and options.objective:
+        raise refuse(path, "only the portable path gives the objective")
+    return "reference" if path == "reference" or not algorithm.portable else "portable"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    algorithm: Algorithm
+    wiring: Wiring
+    count: int  # of the children's tensors
+    couplings: bool
+
+    def __call__(self, *tensors: Tensor) -> Tensors:
+        children = Children(self.wiring, *tensors[: self.count])
+        results = self.algorithm.reference(children, *tensors[self.count :])
+        return tuple(results)[: 2 + self.couplings]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recomputed:
+    function: Function
+
+    def __call__(self, *tensors: Tensor) -> Tensors:
+        return backend.recomputed(self.function)(*tensors)
+
+
+def _in_framework(
+    fast: Function,
+    plain: Function,
+    shape: _Shape,
+    compiles_well: bool,
+    options: Options,
+) -> Function:
+    large, compile_it = shape.size >= SMALLEST_COMPILED, options.jit_compile is True
+    if options.jit_compile == "auto":
+        # JAX compiles the whole step anyway, and an eager call is seldom repeated
+        # enough. XLA compiles for each shape: fine for batch sizes, not for lengths.
+        fixed = None not in (*shape.windows, *shape.children)
+        compile_it = compiles_well and large and fixed and backend.in_graph()
+    if options.recompute:
+        fast = _Recomputed(fast)
+    if backend.in_graph() and not options.training:
+        # This may be an export, and converters take neither XLA calls nor loops.
+        return (
+            backend.swapped(fast, plain, compile_it) if large or compile_it else plain
+        )
+    return backend.compiled(fast) if compile_it else fast
+
+
+def run(
+    algorithm: Algorithm, options: Options, children: Children, *settings: Tensor
+) -> tuple[Tensors, str]:
+    """The results, with the batch and any windows as one axis, and the path taken."""
+    wiring, tensors = children._wiring, children._tensors
+    if tensors[0].shape[0] == 0:
+        # Frameworks differ on what they can reduce, so one example stands in.
+        padded = list(tensors)
+        for i in range(2 if wiring.transform else len(tensors)):
+            padded[i] = ops.pad(
+                tensors[i], [(0, 1)] + [(0, 0)] * (len(tensors[i].shape) - 1)
+            )
+        results, path = run(algorithm, options, Children(wiring, *padded), *settings)
+        return tuple(x[:0] for x in results), path
+
+    path = choose(algorithm, wiring, (*tensors, *settings), options)
+    if path == "reference":
+        fast: Function = _Reference(algorithm, wiring, len(tensors), options.couplings)
+        plain = fast
+    else:
+        tensors, extras = tensors[: 2 + wiring.weight_count], options[1:3]
+        fast, plain = (
+            Plan(algorithm, wiring, *extras, plain) for plain in (False, True)
+        )
+    if path == "kernel":
+        from keras_caps.ops.fused.call import Fused
+
+        host = Fused(algorithm.kernels(), wiring, options.couplings, options.recompute)
+        function = backend.fused(host, plain)
+    else:
+        shape = _shape(wiring, tensors)
+        function = _in_framework(fast, plain, shape, algorithm.compiles_well, options)
+    return tuple(function(*tensors, *settings)), path
+
+
+def on_votes(
+    algorithm: Algorithm,
+    options: Options,
+    votes: Tensor,
+    activation: Tensor | None = None,
+    *settings: Tensor,
+) -> Tensors:
+    """For the public ops: any leading axes and any dtype, in and out."""
+    votes, dtype = widen(votes)
+    checks.check_votes(votes.shape)
+    *leading, _, children, _ = ops.shape(votes)
+    if activation is None:
+        activation = ops.ones((*leading, children), votes.dtype)
+    given = Children(Wiring(), to_rows(votes, 3), to_rows(activation, 1))
+    results, _ = run(algorithm, options, given, *settings)
+    return tuple(ops.cast(from_rows(x, leading), dtype) for x in results)
