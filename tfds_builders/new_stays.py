@@ -6,6 +6,7 @@ import numpy as np
 
 from tfds_builders.account import Account
 from tfds_builders.errors import DataError
+from tfds_builders.hourly import last_steps
 from tfds_builders.mimic3_phenotyping import unlabelled
 from tfds_builders.physionet2012 import cohort
 from tfds_builders.reading import files
@@ -18,7 +19,9 @@ _IS_CLEAN = {
 }
 
 
-def read_stays(path: PathLike, dataset: str) -> list[tuple[str, np.ndarray]]:
+def read_stays(
+    path: PathLike, dataset: str, *, steps: int | None = None
+) -> list[tuple[str, np.ndarray]]:
     """Gives each stay's name and float32 series, as `dataset` would hold it.
 
     Args:
@@ -27,6 +30,7 @@ def read_stays(path: PathLike, dataset: str) -> list[tuple[str, np.ndarray]]:
             archive of them.
         dataset: `"mimic3_phenotyping"`, `"mimic3_phenotyping/clean"` or
             `"physionet2012"`.
+        steps: Keep only so many of each stay's last steps, which saves memory.
 
     Raises:
         DataError: If a file is missing or cannot be used.
@@ -39,7 +43,10 @@ def read_stays(path: PathLike, dataset: str) -> list[tuple[str, np.ndarray]]:
             "dataset must be mimic3_phenotyping, mimic3_phenotyping/clean or "
             f"physionet2012. Received: {dataset!r}"
         )
+    if steps is not None and steps < 1:
+        raise DataError(f"steps must be at least 1. Received: {steps!r}")
     found = files.existing(Path(path))
     if dataset == "physionet2012":
-        return list(cohort.new_stays(found, Account()))
-    return unlabelled.new_stays(found, Account(), clean=_IS_CLEAN[dataset])
+        stays = cohort.new_stays(found, Account())
+        return [(name, last_steps(series, steps)) for name, series in stays]
+    return unlabelled.new_stays(found, Account(), steps, clean=_IS_CLEAN[dataset])

@@ -36,7 +36,7 @@ def run(flags: argparse.Namespace) -> None:
     from keras_caps.experiments.clinical.event_tables import EventTable
     from keras_caps.experiments.runs.csv_files import write_csv
     from keras_caps.experiments.runs.run_folder import atomic
-    from keras_caps.models.phenotyping import NAMES
+    from keras_caps.models.phenotyping import NAMES, WINDOW
     from tfds_builders import read_stays
     from tfds_builders.reading.events import event_parts
 
@@ -46,7 +46,8 @@ def run(flags: argparse.Namespace) -> None:
     about = model.get_layer(NAMES).about
     source = about.get("source", {})
     if "dataset" in source:
-        stays: Any = dict(read_stays(flags.stays, source["dataset"]))
+        steps = model.get_layer(WINDOW).steps
+        stays: Any = dict(read_stays(flags.stays, source["dataset"], steps=steps))
     elif "variables" in source:
         stays = EventTable(functools.partial(event_parts, flags.stays), is_file=True)
     else:

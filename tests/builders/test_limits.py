@@ -19,11 +19,11 @@ from tfds_builders.reading.table import Table
 
 
 @contextlib.contextmanager
-def little_memory():
+def little_memory(mebibytes=8):
     tracemalloc.start()
     try:
         yield
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+        assert tracemalloc.get_traced_memory()[1] < mebibytes << 20
     finally:
         tracemalloc.stop()
 
@@ -48,6 +48,22 @@ def test_a_packed_stay_file(tmp_path):
     (tmp_path / "1.csv.gz").write_bytes(packed(header, b"1" + b"," * 17 + b"\n"))
     with little_memory(), refused("1.csv.gz", "limit of 32 MiB"):
         read_stays(tmp_path / "1.csv.gz", "mimic3_phenotyping")
+
+
+def test_long_stays_are_cropped_as_they_are_read(tmp_path):
+    lines = [
+        ["Hours", *VARIABLE_NAMES],
+        ["0", *[""] * 16, "7"],
+        ["2000", *[""] * 16, "8"],
+    ]
+    for stay in range(30):
+        (tmp_path / f"{stay}.csv").write_text("\n".join(map(",".join, lines)))
+    # The reader's buffer takes 8 MiB, and the whole stays would take 17 more.
+    with little_memory(12):
+        stays = dict(read_stays(tmp_path, "mimic3_phenotyping", steps=5))
+    ((_, whole),) = read_stays(tmp_path / "7.csv", "mimic3_phenotyping")
+    assert (len(stays), len(whole)) == (30, 2000)
+    np.testing.assert_equal(stays["7.csv"], whole[-5:])
 
 
 @pytest.mark.parametrize(

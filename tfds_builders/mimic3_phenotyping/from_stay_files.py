@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from tfds_builders.account import SPLITS, Account
 from tfds_builders.errors import DataError
+from tfds_builders.hourly import last_steps
 from tfds_builders.mimic3_phenotyping import resources
 from tfds_builders.mimic3_phenotyping import variables as v
 from tfds_builders.mimic3_phenotyping.channels import (
@@ -237,16 +238,20 @@ def _stay_name(path: Path) -> str:
 
 
 def new_stays(
-    paths: list[Path], where: Path, channels: Channels, account: Account
+    paths: list[Path],
+    where: Path,
+    channels: Channels,
+    account: Account,
+    steps: int | None,
 ) -> list[tuple[str, np.ndarray]]:
     reader, lengths = _StayReader(channels, account), functools.cache(_listed_lengths)
     names = list(map(_stay_name, paths))
     if len(set(names)) < len(names):
         names = [path.relative_to(where).as_posix() for path in paths]
+    series = []
     with tqdm(paths, "Reading stays", leave=False, delay=1, disable=None) as progress:
-        series = [
-            reader.series(path, lengths(path.parent.absolute()).get(_stem(path.name)))
-            for path in progress
-        ]
+        for path in progress:
+            length = lengths(path.parent.absolute()).get(_stem(path.name))
+            series.append(last_steps(reader.series(path, length), steps))
     reader.warn(where)
     return list(zip(names, series, strict=True))

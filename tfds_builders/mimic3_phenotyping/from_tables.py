@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfds_builders.account import SPLITS, Account
+from tfds_builders.hourly import last_steps
 from tfds_builders.mimic3_phenotyping import cohort, resources
 from tfds_builders.mimic3_phenotyping.channels import Channels
 from tfds_builders.mimic3_phenotyping.event_store import EventStore
@@ -85,12 +86,13 @@ def labelled_stays(
 
 
 def new_stays(
-    tables: RawTables, channels: Channels, account: Account
+    tables: RawTables, channels: Channels, account: Account, steps: int | None
 ) -> list[tuple[str, np.ndarray]]:
     tables.check_headers()
     stays = cohort.read_cohort(tables, account)
     store = read_events(tables, stays, channels, account)
-    series = dict(_series(store, _with_length(stays, account), channels, account))
+    whole = _series(store, _with_length(stays, account), channels, account)
+    series = {stay: last_steps(one, steps) for stay, one in whole}
     if not series:
         raise cohort.nothing_left(tables, account)
     if len(series) < account.stays["read"]:

@@ -13,17 +13,17 @@ from tfds_builders.reading import files
 
 
 def new_stays(
-    path: Path, account: Account, *, clean: bool
+    path: Path, account: Account, steps: int | None, *, clean: bool
 ) -> list[tuple[str, np.ndarray]]:
     channels = Channels(clean)
     if not path.is_dir():
-        stays = from_stay_files.new_stays([path], path, channels, account)
+        stays = from_stay_files.new_stays([path], path, channels, account, steps)
     elif found := files.nearest_folders(path, sources.holds_raw_tables):
         folder = sources.choose_folder(found)
         tables = sources.raw_tables(folder, sources.UNLABELLED_TABLES)
-        stays = from_tables.new_stays(tables, channels, account)
+        stays = from_tables.new_stays(tables, channels, account, steps)
     elif paths := list(from_stay_files.stay_files_under(path)):
-        stays = from_stay_files.new_stays(paths, path, channels, account)
+        stays = from_stay_files.new_stays(paths, path, channels, account, steps)
     else:
         raise DataError(
             f"{path} holds neither MIMIC-III's tables nor stay files, which have the "

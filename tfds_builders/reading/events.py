@@ -43,7 +43,9 @@ def _part(rows: Rows) -> tuple[pd.DataFrame, Callable[[int], str]]:
     return frame, lambda row: f"{rows.file}, {rows.place_of(row)}"
 
 
-def _names(rows: Rows, column: str) -> pd.Categorical:
+def _names(rows: Rows, column: str) -> Any:
+    if column == "id" and pa.types.is_floating(rows.stored(column).type):
+        return rows.stored(column).to_pandas()  # As text, a long id looks rounded.
     names = rows.trimmed(column)
     if column == "id" and rows.delimiter != ",":
         names = pc.replace_substring_regex(names, r"^(-?\d+),0$", r"\1")
