@@ -176,6 +176,33 @@ def test_what_has_no_value_is_counted_and_named(read):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
+        ("1,0,t,37 / 1,1,t,37 / 2,,t,40", "of 't' lack the time .* stay: '2'"),
+        ("1,20240131,t,37 / 1,20240201,t,37", "line 2.*may be dates such as"),
+    ],
+)
+def test_doubtful_times_get_a_warning(read, rows, message):
+    with pytest.warns(UserWarning, match=message):
+        read(rows)
+
+
+def test_two_spellings_of_a_variable_get_a_warning():
+    names = ["temp", "TEMP", "temp.", "tempo"]
+    frame = pd.DataFrame({"id": range(4), "time": 0, "variable": names, "value": 1})
+    with pytest.warns(UserWarning, match="^'TEMP', 'temp', 'temp.' are read as diff"):
+        Cohort.from_table(frame, LABELS)
+
+
+def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
+    frame = pd.DataFrame({"id": [1.2e12] * 2, "time": None, "variable": ["a", "b"]})
+    frame.assign(value=[3, None]).to_parquet(tmp_path / "e.parquet")
+    with pytest.warns(UserWarning, match="row 2: no value"):
+        stays = stays_of(of_file(tmp_path / "e.parquet"))
+    np.testing.assert_equal(stays, {"1200000000000": [[3, 1]]})
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
         ("1,0,t,37 / NULL,1,t,40", "line 3.*column id: the id is empty"),
         (r"\N,0,t,37", "line 2.*column id: the id is empty"),
         ("1.23457E+11,0,t,37", "line 2.*column id: the id has been rounded"),

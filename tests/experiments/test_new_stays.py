@@ -227,7 +227,7 @@ def test_weights_bring_the_reading_that_they_were_trained_with(tmp_path):
     for source in (data, earlier):
         trained = source.network(settings)
         trained.save_weights(tmp_path / "m.weights.h5")
-        fresh = EncodedCohort(cohort, 6).network(settings)
+        fresh = data.network(settings)
         fresh.load_weights(tmp_path / "m.weights.h5")
         risks.append(predict_labels(trained, events))
         pd.testing.assert_frame_equal(predict_labels(fresh, events), risks[-1])
@@ -235,3 +235,6 @@ def test_weights_bring_the_reading_that_they_were_trained_with(tmp_path):
             data.predict(fresh, "test"), source.predict(trained, "test")
         )
     assert not np.allclose(*risks, atol=0.01)
+    pd.testing.assert_frame_equal(
+        predict_labels(data.network(settings), events), risks[0]
+    )

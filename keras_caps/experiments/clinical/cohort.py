@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_tables, unusual_stays
+from keras_caps.experiments.clinical import event_tables, label_tables, unusual_stays
 from keras_caps.experiments.clinical.table_stays import (
     FIRST_READING,
     READING,
@@ -161,8 +161,9 @@ class Cohort:
         table.survey()
         stays = read_stays(table, step)
         variables = stays.variables
-        labels, splits = event_tables.labels_by_id(labels, list(stays.names))
+        labels, splits = label_tables.labels_by_id(labels, list(stays.names))
         lowered = [variable.lower() for variable in variables]
+        unusual_stays.warn_of_like_names(variables)
         usual = unusual_stays.usual_times(table, stays)
         cohort = cls.from_arrays(
             list(stays) if stays.laid_out_bytes <= _LAID_OUT_BYTES else stays,

@@ -69,7 +69,10 @@ class EncodedCohort:
 
     def network(self, settings: Mapping[str, Any]) -> keras.Model:
         """A new, untrained model, the same for the same complete `settings`."""
-        cohort, encoding = self.cohort, self.encoding
+        cohort = self.cohort
+        # A copy, so that weights loaded into one network change no other.
+        encoding = SeriesEncoding.from_config(self.encoding.get_config())
+        encoding.set_weights(self.encoding.get_weights())
         about = {
             "data": cohort.name,
             "simulated": cohort.simulated,
@@ -121,8 +124,13 @@ class EncodedCohort:
 
     def predict(self, model: keras.Model, split: str) -> np.ndarray:
         """The scores on a split of a model made by `network`."""
-        if self.carried and not model.get_layer(WINDOW).carried:
-            # It has been given the weights of a trial of version 0.1.
-            earlier = EncodedCohort(as_first_read(self.cohort), self.steps)
-            return earlier.predict(model, split)
-        return self.apply(model.get_layer(CORE), split)
+        return self.as_read_by(model).apply(model.get_layer(CORE), split)
+
+    def as_read_by(self, model: keras.Model) -> "EncodedCohort":
+        """Itself, unless `model` has been given the weights of a trial of 0.1."""
+        is_earlier = self.carried and not model.get_layer(WINDOW).carried
+        return self._as_first_read if is_earlier else self
+
+    @functools.cached_property
+    def _as_first_read(self) -> "EncodedCohort":
+        return EncodedCohort(as_first_read(self.cohort), self.steps)

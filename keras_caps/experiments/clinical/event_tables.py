@@ -1,5 +1,6 @@
-"""Checks a table of `id, time, variable, value` part by part, and one of labels."""
+"""Checks a table of `id, time, variable, value` part by part."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,8 @@ COLUMNS = ("id", "time", "variable", "value")
 Part = tuple[pd.DataFrame, Callable[[int], str]]
 # Spreadsheets count days from 1900; these are the years 1968 to 2228.
 _DAY_NUMBERS = 25_000, 120_000
+# Over a thousand years of hours, and less than any date written as 19500101.
+_CODED_DATES = 10**7
 _MAX_UNKNOWN_VARIABLES = 1000
 
 
@@ -75,6 +78,7 @@ class EventTable:
         self.first, self.last = np.empty(0), np.empty(0)
         self.has_values = np.empty(0, bool)
         self._static: dict[tuple[int, int], float] = {}
+        self._timed: collections.Counter[int] = collections.Counter()
 
     @classmethod
     def of_frame(cls, table: pd.DataFrame, *, part_rows: int | None = None) -> Self:
@@ -140,7 +144,8 @@ class EventTable:
         if not self.has_values.any():
             raise InputError("The events table has no values.")
         if self.form == "hours":
-            self._object_to_day_numbers(places["timed"])
+            self._object_to_dates_as_numbers(places["timed"])
+        self._warn_of_lost_times()
         if without_value:
             self._warn_of_left_out(without_value, places["skipped"])
 
@@ -206,10 +211,11 @@ class EventTable:
         self.has_values = np.append(self.has_values, np.zeros(new, bool))
         self.has_values[events.stay] = True
         timed = ~np.isnan(events.time)
+        self._timed.update(dict(enumerate(np.bincount(events.variable[timed]))))
         np.minimum.at(self.first, events.stay[timed], events.time[timed])
         np.maximum.at(self.last, events.stay[timed], events.time[timed])
 
-    def _object_to_day_numbers(self, place: str) -> None:
+    def _object_to_dates_as_numbers(self, place: str) -> None:
         if _DAY_NUMBERS[0] < self.first.min() and self.last.max() < _DAY_NUMBERS[1]:
             message = (
                 f"{place}, column time: the times look like a spreadsheet's day "
@@ -220,6 +226,25 @@ class EventTable:
             if self.is_file:
                 raise InputError(message)
             warnings.warn(f"{message} They are read as hours.", stacklevel=2)
+        elif self.first.min() > _CODED_DATES:
+            warnings.warn(
+                f"{place}, column time: the times are read as hours, but may be dates "
+                "such as 20240131 or seconds since 1970. Give those as timestamps.",
+                stacklevel=2,
+            )
+
+    def _warn_of_lost_times(self) -> None:
+        static = collections.Counter(variable for _, variable in self._static)
+        names, stays = list(self.variables.of_name), list(self.stays.of_name)
+        odd = [pair for pair in self._static if self._timed[pair[1]] > static[pair[1]]]
+        if odd:
+            variables = sorted({names[variable] for _, variable in odd})
+            warnings.warn(
+                f"{len(odd):,} value(s) of {listed(variables)} "
+                "lack the time that most have, and are taken to hold from the start of "
+                f"their stay: {listed(sorted({stays[stay] for stay, _ in odd}))}.",
+                stacklevel=2,
+            )
 
     def _warn_of_left_out(self, rows: int, place: str) -> None:
         message = f"{place}: no value. Left out {rows:,} such row(s)"
@@ -239,27 +264,3 @@ def _refuse(
     if wrong.any():
         row = int(rows[wrong.argmax()])
         raise InputError(f"{place(row)}, column {column}: {problem}.")
-
-
-def labels_by_id(table: pd.DataFrame, ids: list[str]) -> tuple[pd.DataFrame, Any]:
-    """The label columns in the order of `ids`, and the `split` column if any."""
-    table = table.to_frame() if isinstance(table, pd.Series) else table
-    special = {name: str(name).strip().lower() for name in table.columns}
-    table = table.rename(
-        columns={old: new for old, new in special.items() if new in ("id", "split")}
-    )
-    if "id" in table:
-        table = table.set_index("id")
-    elif table.index.name is None and isinstance(table.index, pd.RangeIndex):
-        raise InputError("The labels need a column 'id', or the ids as their index.")
-    names = map(event_columns.stay_name, np.asarray(table.index))
-    table = table.set_axis(pd.Index(list(names)))
-    for problem, found in {
-        "have more than one row of labels": table.index[table.index.duplicated()],
-        "have events and no row of labels": pd.Index(ids).difference(table.index),
-        "have labels and no events": table.index.difference(ids),
-    }.items():
-        if len(found):
-            raise InputError(f"{len(found)} id(s) {problem}, such as {found[0]!r}.")
-    table = table.loc[ids]
-    return table.drop(columns="split", errors="ignore"), table.get("split")

@@ -1,5 +1,7 @@
 """Warns of stays that are unlike those that a model was trained on."""
 
+import collections
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +33,18 @@ def usual_times(table: EventTable, stays: TableStays) -> dict[str, Any]:
         "gap_steps": int(rare),
         "variables": [stays.variables[i] for i in _where(shares >= 0.5)],
     }
+
+
+def warn_of_like_names(variables: Sequence[str]) -> None:
+    spellings = collections.defaultdict(list)
+    for name in variables:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        spellings[" ".join(key.split())].append(name)
+    if alike := [name for same in spellings.values() if same[1:] for name in same]:
+        _warn(
+            f"{listed(alike)} are read as different variables. If they are the same, "
+            "give them one spelling."
+        )
 
 
 def warn_of_unusual_table(
