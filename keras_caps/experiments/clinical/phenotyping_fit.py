@@ -112,6 +112,7 @@ def fit_network(
     **fit_options: Any,
 ) -> History:
     """Trains a model made by `data.network(settings)`, as `training.fit` does."""
+    data = data.as_read_by(model)
     if settings["model"] == "logistic":
         row = _fit_logistic(model, data) | validation_scores(model, data, settings)
         if on_best:
