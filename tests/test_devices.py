@@ -24,6 +24,11 @@ def test_a_job_on_two_devices_ends_and_has_the_gradient_of_one(backend, jobs, tm
     run(backend, "tests.two_device_jobs", tmp_path, *jobs.split())
 
 
+@pytest.mark.slow
+def test_a_tuners_distribution_strategy_trains_each_hypermodel(tmp_path):
+    run("tensorflow", "tests.two_device_search", tmp_path)
+
+
 def run(backend, *words):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")

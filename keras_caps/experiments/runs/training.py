@@ -83,8 +83,13 @@ def fit(
     if history and verbose:
         print(f"Resuming after epoch {len(history)}.", file=sys.stderr)
 
+    logs: dict[str, Any] = {}
+    # The callbacks share a copy of the logs, so only a last one sees their additions.
+    last = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda _, seen: logs.update(seen)
+    )
     listeners = keras.callbacks.CallbackList(
-        list(callbacks), model=model, epochs=epochs, steps=None, verbose=0
+        [*callbacks, last], model=model, epochs=epochs, steps=None, verbose=0
     )
     listeners.on_train_begin()
     path = None
@@ -106,8 +111,8 @@ def fit(
             row["routing_path"] = path
         row["batches"] = int(_value(optimizer.iterations))
         scores = {name: float(score) for name, score in validate(model).items()}
-        logs = watcher.logs | scores
-        listeners.on_epoch_end(epoch - 1, logs)
+        logs.clear()
+        listeners.on_epoch_end(epoch - 1, watcher.logs | scores)
         row |= {name: float(value) for name, value in logs.items()}
 
         row["best_epoch"] = history[-1]["best_epoch"] if history else 0
