@@ -105,7 +105,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         if actions[name].nargs == 0:
             if not isinstance(value, bool):
                 parser.error(f"{flags.settings}: {name!r} must be true or false")
-            parser.set_defaults(**{name: value})
+            words += [flag] if value == actions[name].const else []
         elif isinstance(value, list):
             words += [flag, *map(str, value)]
         elif value is not None:

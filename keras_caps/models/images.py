@@ -82,31 +82,21 @@ def image_network(
     x = layers.Rescaling(1 / 255)(images)
     with channels_last():
         if network == "plain":
-            x = _plain_head(
-                _small_stem(x), types, capsule_dim, capsule_dropout, classes
-            )
-            return keras.Model(images, x, name=network)
-
-        if network == "matrix":
-            x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
-            x = CapsuleDropout(capsule_dropout)(
-                PrimaryConvCapsule2D(types, capsule_dim)(x)
-            )
-            capsules = _matrix_layers(x, route, classes)
+            x = _small_stem(x)
+            scores = _plain_head(x, types, capsule_dim, capsule_dropout, classes)
+        elif network == "matrix":
+            scores = _matrix(x, route, types, capsule_dim, capsule_dropout, classes)
         else:
             if network == "capsnet":
                 x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
             else:
                 x, dim, size = _small_stem(x), 16, 3
             # EM and agglomerative routing need the votes' scale to be free.
-            activation = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
-            x = PrimaryConvCapsule2D(
-                types, dim, size, strides=2, activation=activation
-            )(x)
+            kind = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
+            x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=kind)(x)
             x = CapsuleDropout(capsule_dropout)(FlattenCapsules()(x))
-            capsules = route(classes, CAPSULES)(x)
-        scores = CapsuleActivation(dtype="float32")(capsules)
-        return keras.Model(images, scores, name=network)
+            scores = CapsuleActivation(dtype="float32")(route(classes, CAPSULES)(x))
+    return keras.Model(images, scores, name=network)
 
 
 def _small_stem(x: Any) -> Any:
@@ -122,10 +112,20 @@ def _plain_head(x: Any, types: int, dim: int, dropout: float, classes: int) -> A
     return layers.Dense(classes, activation="softmax", dtype="float32")(x)
 
 
-def _matrix_layers(x: Any, route: Callable[..., Routing], classes: int) -> Any:
+def _matrix(
+    x: Any,
+    route: Callable[..., Routing],
+    types: int,
+    dim: int,
+    dropout: float,
+    classes: int,
+) -> Any:
+    x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
+    x = CapsuleDropout(dropout)(PrimaryConvCapsule2D(types, dim)(x))
     x = ConvCapsule2D(route(16), 3, strides=2)(x)
     x = ConvCapsule2D(route(16), 3)(x)
-    return ClassCapsule(route(classes), name=CAPSULES)(x)
+    x = ClassCapsule(route(classes), name=CAPSULES)(x)
+    return CapsuleActivation(dtype="float32")(x)
 
 
 def with_decoder(classifier: keras.Model) -> keras.Model:

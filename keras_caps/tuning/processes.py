@@ -90,10 +90,11 @@ class _Team:
 
     def tend(self, crashes_left: int) -> int:
         """Starts what is due, and returns how many processes had crashed."""
-        # The chief is asked last and seen to first: its end makes the workers fail.
-        polled = [(name, self.running[name].poll()) for name in [*self.running][::-1]]
+        # The chief, which started first, is asked last and seen to first, since its
+        # end makes the workers fail.
+        polled = [(name, self.running[name].poll()) for name in reversed(self.running)]
         crashes = 0
-        for name, status in sorted(polled, key=lambda pair: pair[0] != "chief"):
+        for name, status in reversed(polled):
             if status is None:
                 continue
             crashed = status < 0 and crashes < crashes_left

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,10 @@ def study_phenotyping(
     variants = [STUDY_MODELS[arm] for arm in models]
     check_used(PHENOTYPING, settings, None if overwrite else out, variants)
     check_primary_weight(cohort, base)
+    usual = study_phenotyping.__kwdefaults__ or {}
+    for name in "sweep_epochs", "sweep_seeds":
+        if not rates and counts[name] != usual[name]:
+            warnings.warn(f"There is no use for {name} without a sweep.", stacklevel=2)
 
     # A run's arm, its learning rate if it is in the sweep, and its settings.
     plan: list[tuple[str, float | None, dict[str, Any]]] = []
