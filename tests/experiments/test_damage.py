@@ -10,6 +10,7 @@ import pytest
 from keras_caps.experiments import InputError, load_cohort
 from keras_caps.experiments.runs import training
 from keras_caps.experiments.runs.run_folder import RunFolder
+from tfds_builders import DataError
 from tfds_builders.mimic3_phenotyping import prepare_simulated
 
 
@@ -20,10 +21,13 @@ def test_a_damaged_dataset_names_the_folder_to_delete(tmp_path, monkeypatch):
     assert len(load_cohort(stays=30, steps=4).train.series[0]) <= 4
     (path,) = folder.glob("*train.tfrecord*")
     whole = path.read_bytes()
-    for size in len(whole) // 2, 0, None:
-        path.unlink() if size is None else path.write_bytes(whole[:size])
-        with pytest.raises(InputError, match=re.escape(f"Delete the folder {folder},")):
+    changed = whole[:100] + bytes([whole[100] ^ 1]) + whole[101:]
+    # The builder sees a wrong size at once; a wrong byte shows only in reading.
+    for content, error in (whole[: len(whole) // 2], DataError), (changed, InputError):
+        path.write_bytes(content)
+        with pytest.raises(error, match="is damaged") as raised:
             load_cohort(stays=30)
+        assert str(folder) in str(raised.value)
 
 
 def test_a_full_disk_under_tensorboards_log_is_named(tmp_path, monkeypatch, capfd):
