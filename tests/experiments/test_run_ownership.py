@@ -38,13 +38,21 @@ def edit_record(folder, change):
     (folder / "run.json").write_text(json.dumps(record, indent=2))
 
 
+def log_as_first_released(run, row):
+    writer = Writer(str(run.claim("tensorboard")))
+    for name, value in row.items():
+        writer.add_scalar(name, value, step=1)
+    writer.close()
+
+
 @pytest.mark.parametrize("of_first_release", [False, True])
 def test_overwriting_keeps_files_that_only_look_like_logs(tmp_path, of_first_release):
+    log = log_as_first_released if of_first_release else training._log
     with RunFolder(tmp_path, {}) as study:
-        training._log(study, ROW)
+        log(study, ROW)
         for name in ("seed0", "seed1"):
             with RunFolder(study.claim(name), {}) as run:
-                training._log(run, ROW)
+                log(run, ROW)
     if of_first_release:
         for folder in (tmp_path, tmp_path / "seed0", tmp_path / "seed1"):
             edit_record(folder, lambda record: record.pop("files_inside"))
@@ -60,9 +68,9 @@ def test_overwriting_keeps_files_that_only_look_like_logs(tmp_path, of_first_rel
 
 
 def test_a_copy_of_another_runs_log_is_kept(tmp_path):
-    for name in ("a", "b"):
+    for epoch, name in enumerate("ab", start=1):
         with RunFolder(tmp_path / name, {}) as run:
-            training._log(run, ROW)
+            training._log(run, ROW | {"epoch": epoch})
     (log,) = (tmp_path / "b/tensorboard").iterdir()
     log.rename(tmp_path / "a/tensorboard" / log.name)
     assert overwrite(tmp_path / "a") == {"tensorboard", f"tensorboard/{log.name}"}
