@@ -6,6 +6,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_caps import backend
+
 BACKEND = keras.backend.backend()
 MODES = {"tensorflow": ("graph", "xla"), "jax": ("xla",), "torch": ("eager",)}[BACKEND]
 Step = Callable[[], list[Any]]
@@ -40,7 +42,8 @@ def _tensorflow(function: Callable, tensors: list, mode: str, backward: bool) ->
 
     def step() -> list[Any]:
         results = run(*tensors)
-        tf.test.experimental.sync_devices()
+        if backend.on_accelerator():  # on a CPU the call has waited already
+            tf.test.experimental.sync_devices()
         return results
 
     return step

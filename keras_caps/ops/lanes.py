@@ -18,6 +18,7 @@ _FLOATS, _INTS, _FLAGS = (f"<{WIDTH} x {kind}>" for kind in ("float", "i32", "i1
 _SUFFIX = f"v{WIDTH}f32"
 _DECLARATIONS = f"""
 declare {_FLOATS} @llvm.sqrt.{_SUFFIX}({_FLOATS})
+declare {_FLOATS} @llvm.fmuladd.{_SUFFIX}({_FLOATS}, {_FLOATS}, {_FLOATS})
 declare {_FLOATS} @llvm.masked.load.{_SUFFIX}.p0(ptr, i32, {_FLAGS}, {_FLOATS})
 declare void @llvm.masked.store.{_SUFFIX}.p0({_FLOATS}, ptr, i32, {_FLAGS})
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
@@ -121,8 +122,8 @@ def _binary(operation: str, swap: bool = False) -> Callable[["Lanes", Number], "
 class Lanes:
     """`WIDTH` floats. A comparison gives flags, which are for `where` alone."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, factors: str | None = None) -> None:
+        self.name, self._factors = name, factors
 
     def __str__(self) -> str:
         return self.name
@@ -133,8 +134,22 @@ class Lanes:
     def __neg__(self) -> "Lanes":
         return Lanes(_emit(f"fneg {_FLOATS} {self}"))
 
-    __add__ = __radd__ = _binary("fadd contract")
-    __mul__ = __rmul__ = _binary("fmul contract")
+    def __mul__(self, other: Number) -> "Lanes":
+        a, b = _text(self), _text(other)
+        product = _emit(f"fmul contract {_FLOATS} {a}, {b}")
+        return Lanes(product, f"{_FLOATS} {a}, {_FLOATS} {b}")
+
+    def __add__(self, other: Number) -> "Lanes":
+        # Left to itself, LLVM does not fuse a product into a loop's running sum.
+        for product, term in (other, self), (self, other):
+            if isinstance(product, Lanes) and product._factors:
+                operands = f"{product._factors}, {_FLOATS} {_text(term)}"
+                return Lanes(
+                    _emit(f"call {_FLOATS} @llvm.fmuladd.{_SUFFIX}({operands})")
+                )
+        return _binary("fadd")(self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
     __sub__, __rsub__ = _binary("fsub contract"), _binary("fsub contract", True)
     __truediv__, __rtruediv__ = _binary("fdiv"), _binary("fdiv", True)
     __lt__, __gt__ = _binary("fcmp olt"), _binary("fcmp ogt")

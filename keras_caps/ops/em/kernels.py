@@ -1,6 +1,5 @@
 """The fused path of EM routing. Its settings are `beta_u` and `beta_a`."""
 
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,7 +7,7 @@ from keras_caps.ops.em.reference import EPSILON
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.functions import log, log_sigmoid, sigmoid
 from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.sweep import Bundle, Tile
+from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
 from keras_caps.ops.lanes import (
     Arena,
     Array,
@@ -56,19 +55,22 @@ def _add_pull(
 class EMKernels(Kernels):
     fewest_in_bundle = 8
 
-    def kept(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def kept(self, new: Arena, counts: Counts) -> Any:
+        parents, dim = counts.parents, counts.dim
         rounds = self.algorithm.iterations
         mean = new(rounds, parents, dim)
         return SimpleNamespace(
             mean=mean,
             pose=mean and mean[rounds - 1],
             activation=new(parents),
+            couplings=new(rounds - 1, counts.pairs),  # from the second round on
             **{name: new(rounds, parents, dim) for name in ("variance", "precision")},
             **{name: new(rounds, parents) for name in ("weight", "log_sigma", "prior")},
         )
 
-    def work(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def work(self, new: Arena, counts: Counts) -> Any:
         """The rounds' gradients are as `_of_share` takes them: over the weight."""
+        parents, dim = counts.parents, counts.dim
         rounds = self.algorithm.iterations
         return SimpleNamespace(
             **{name: new(parents, dim) for name in ("of_pose", "of_precision")},
@@ -78,11 +80,13 @@ class EMKernels(Kernels):
             },
             **{name: new(rounds, parents, dim) for name in ("of_mean", "of_variance")},
             of_weight=new(rounds, parents),
+            of_logits=new(rounds - 1, counts.pairs),
+            of_child=new(counts.children),
         )
 
     def _couple(self, bundle: Bundle, kept: Any, t: Index, couplings: Array) -> None:
         with when(t, 1):
-            blocks.clear(couplings, bundle.rows * bundle.sizes.bundle)
+            bundle.spread_evenly(couplings)
         with when(0, t):
             bundle.measure(
                 couplings, _distance, kept.mean[t - 1], kept.precision[t - 1]
@@ -90,7 +94,8 @@ class EMKernels(Kernels):
             for row, parent, _ in bundle.parents():
                 for j in loop(bundle.count):
                     couplings[row, j] = kept.prior[t - 1, parent] - couplings[row, j]
-        bundle.softmax(couplings)
+            bundle.softmax(couplings)
+            bundle.save(couplings, kept.couplings[t - 1])
 
     def _logit(self, tile: Tile, kept: Any, t: Index, p: Index) -> tuple[Lanes, ...]:
         """The activation's logit; lambda; the cost of a unit of data; its divisor."""
@@ -137,24 +142,24 @@ class EMKernels(Kernels):
                 kept.prior[t, p] = log_sigmoid(logit) - 0.5 * logs
                 kept.activation[p] = sigmoid(logit)
 
-    def _round_gradient(
-        self, bundle: Bundle, kept: Any, work: Any, t: Index, *tables: Array
-    ) -> Iterator[tuple[Index, Lanes]]:
-        """Fills the tables with the couplings, and the gradient of their logits.
-
-        It yields each child with terms of its activation's gradient.
-        """
-        couplings, of_logits = tables
-        self._couple(bundle, kept, t, couplings)
-        vectors = kept.mean[t], work.of_mean[t], work.of_variance[t]
-        bundle.measure(of_logits, _of_share, *vectors)
+    def _of_couplings(
+        self,
+        bundle: Bundle,
+        kept: Any,
+        work: Any,
+        t: Whole,
+        couplings: Array,
+        sums: Array,
+    ) -> Array:
+        """Their gradient. It adds that of the children's activations to `sums`."""
+        table, vectors = bundle.table(), (kept.mean, work.of_mean, work.of_variance)
+        bundle.measure(table, _of_share, *(x[t] for x in vectors))
         for row, parent, _ in bundle.parents():
             for j in loop(bundle.count):
-                of_share = of_logits[row, j] + work.of_weight[t, parent]
-                yield j, couplings[row, j] * of_share
-                of_logits[row, j] = of_share * bundle.activation[j]
-        bundle.add_upstream(of_logits, self.algorithm.iterations - 1 - t)
-        bundle.softmax_gradient(couplings, of_logits)
+                of_share = table[row, j] + work.of_weight[t, parent]
+                sums[j] += couplings[row, j] * of_share
+                table[row, j] = of_share * bundle.activation[j]
+        return table
 
     def _m_step_gradient(
         self, tile: Tile, kept: Any, work: Any, t: Index, p: Index, of_settings: Array
@@ -186,6 +191,7 @@ class EMKernels(Kernels):
     def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
         dim, last = tile.sizes.dim, self.algorithm.iterations - 1
         blocks.clear(work.of_precision, tile.parents * dim)
+        blocks.clear(work.of_child, tile.counts.children)
         for array in work.of_prior, work.of_divisor:
             blocks.clear(array, tile.parents)
         for done in loop(last + 1):
@@ -198,12 +204,14 @@ class EMKernels(Kernels):
             with when(0, t):
                 sums = work.of_pose, work.of_precision
                 for bundle in tile.bundles():
-                    of_logits = bundle.table()
-                    list(
-                        self._round_gradient(
-                            bundle, kept, work, t, bundle.table(), of_logits
-                        )
+                    couplings, own = bundle.table(), work.of_child.at(bundle.first)
+                    bundle.load(kept.couplings[t - 1], couplings)
+                    of_logits = self._of_couplings(
+                        bundle, kept, work, t, couplings, own
                     )
+                    bundle.add_upstream(of_logits, done)
+                    bundle.softmax_gradient(couplings, of_logits)
+                    bundle.save(of_logits, work.of_logits[t - 1])
                     bundle.gather(_add_pull, [of_logits], sums, [kept.mean[t - 1]])
                     for row, parent, _ in bundle.parents():
                         for j in loop(bundle.count):
@@ -215,16 +223,20 @@ class EMKernels(Kernels):
 
     def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
         rounds = self.algorithm.iterations
-        couplings, of_logits = bundle.table(rounds), bundle.table(rounds + 1)
-        for t in loop(rounds):
-            tables = couplings[t], of_logits[t]
-            for j, term in self._round_gradient(bundle, kept, work, t, *tables):
-                of_activation[j] += term
-        blocks.clear(of_logits[rounds], bundle.rows * bundle.sizes.bundle)
+        # A round's Gaussians give the logits of the next.
+        couplings, of_logits = bundle.table(rounds), bundle.table(rounds)
+        bundle.spread_evenly(couplings[0])
+        for t in loop(rounds - 1):
+            bundle.load(kept.couplings[t], couplings[t + 1])
+            bundle.load(work.of_logits[t], of_logits[t])
+        blocks.clear(of_logits[rounds - 1], bundle.rows * bundle.sizes.bundle)
+        for j in loop(bundle.count):
+            of_activation[j] = work.of_child[bundle.first + j]
+        self._of_couplings(bundle, kept, work, 0, couplings[0], of_activation)
         for row, parent, j, vote, sums in bundle.gradients():
             for t in loop(rounds):
                 share = couplings[t, row, j] * bundle.activation[j]
-                twice, pull = 2 * share, 2 * of_logits[t + 1, row, j]
+                twice, pull = 2 * share, 2 * of_logits[t, row, j]
                 for d in sums:
                     slope = twice * work.of_variance[t, parent, d]
                     slope = slope - pull * kept.precision[t, parent, d]

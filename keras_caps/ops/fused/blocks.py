@@ -21,7 +21,8 @@ from keras_caps.ops.lanes import (
 # The registers that may hold sums, beside those for the operands.
 SUMS = REGISTERS * 5 // 8
 Entry = Callable[[Any, Any], Lanes]
-Put = Callable[[Any, Any, Lanes], None]
+# Takes an entry's indices, and then its value.
+Put = Callable[..., None]
 
 
 def _even_size(total: int, most: int) -> int:
@@ -75,6 +76,12 @@ def product(
             _block(some_rows, some_columns, depth, left, right, put)
 
 
+def multiply(
+    rows: int, columns: int, depth: Whole, a: Array, b: Array, put: Put
+) -> None:
+    product(rows, columns, depth, lambda m, k: a[m, k], lambda k, n: b[k, n], put)
+
+
 def gram(size: int, depth: Whole, matrix: Array, put: Put) -> None:
     """Puts the lower triangle of `matrix' matrix`, for `matrix` of `[depth, size]`."""
     side = _even_size(size, 4 if REGISTERS > 16 else 3)
@@ -101,11 +108,12 @@ def clear(array: Array, size: Whole) -> None:
         array.shaped()[i] = 0
 
 
-def adding_to(array: Array) -> Put:
-    def put(m: Whole, n: Whole, value: Lanes) -> None:
-        array[m, n] += value
+def setting(array: Array) -> Put:
+    return lambda *place: array.__setitem__(place[:-1], place[-1])
 
-    return put
+
+def adding_to(array: Array) -> Put:
+    return lambda *place: array.__setitem__(place[:-1], array[place[:-1]] + place[-1])
 
 
 def transposed(rows: Sequence[Lanes]) -> list[Lanes]:

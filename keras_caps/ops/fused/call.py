@@ -121,8 +121,14 @@ class _Call:
             grid, types = [], math.prod(grid) * types
 
         links, own_parents = most_links(self.window), parents // self.repeats
-        bundle = kernels.bundle_lanes // (links * own_parents * dim)
-        cost = transform.cost if transform else 0
+        folds = (
+            kernels.algorithm.pools
+            and type(transform) is fused.Linear
+            and weights[0][0] == 1
+            and not (self.window or entries)
+        )
+        bundle = 8 if folds else kernels.bundle_lanes // (links * own_parents * dim)
+        cost = 0 if transform is None else transform.cost // (dim if folds else 1)
         self.sizes = Sizes(
             parents=own_parents,
             dim=dim,
@@ -131,7 +137,8 @@ class _Call:
             transform=transform,
             weights=tuple(math.prod(shape[1:]) for shape in weights),
             coordinates=entries,
-            holds=cost * (kernels.sweeps - 1) > _DEARER_THAN_MEMORY,
+            holds=not folds and cost * (kernels.sweeps - 1) > _DEARER_THAN_MEMORY,
+            folds=folds,
             couplings=routing.couplings,
         )
         self._links_of = functools.partial(links_of, self.window, tuple(grid), types)
@@ -142,13 +149,16 @@ class _Call:
 
         kept, work = Arena(), Arena()
         self.sizes.held(kept, tables.groups, tables.slots)
-        kernels.kept(kept, tables.groups * own_parents, dim)
-        kernels.work(work, tables.groups * own_parents, dim)
+        counts = self.sizes.counts(tables.groups, tables.slots, math.prod(grid) * types)
+        kernels.kept(kept, counts)
+        kernels.work(work, counts)
         self.tiles = math.ceil(batch * self.repeats / WIDTH)
         self.kept_floats = (1 + self.tiles * kept.size) * WIDTH
         votes = self.tiles * tables.groups * own_parents * tables.slots * dim
         self.effort = votes * (cost + 8) * kernels.sweeps
-        self.effort += self.tiles * kept.size * 4 * dim
+        self.effort += (
+            self.tiles * tables.groups * own_parents * kernels.parent_effort(dim)
+        )
         self.work_size = work.size
         self.extras |= {
             "batch": batch * self.repeats,
@@ -206,10 +216,13 @@ class _Call:
         )
         runs = _cuts(count, _PARTS if shared else count)
         tiles = _cuts(self.tiles, _PARTS // len(runs) if shared or count < 4 else 1)
-        if not self.sizes.weights:
-            # Given votes are read in long rows, and nothing is summed over the tiles.
+        if self.sizes.folds or not self.sizes.weights:
+            # No child has weights to keep in the cache, so a task is whole tiles.
             tables = self._links_of(self.sizes.bundle)
-            runs, tiles = [(0, len(tables.bundles))], _cuts(self.tiles, self.tiles)
+            runs, tiles = (
+                [(0, len(tables.bundles))],
+                _cuts(self.tiles, _PARTS if shared else self.tiles),
+            )
         tasks = [
             (*run, *some, t * len(runs) + r if shared else t)
             for t, some in enumerate(tiles)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, ClassVar
 
 from keras_caps.ops.fused import blocks
-from keras_caps.ops.fused.sweep import Bundle, Sizes, Tile
-from keras_caps.ops.lanes import Arena, Array, Index, Whole, loop, scratch
+from keras_caps.ops.fused.sweep import Bundle, Counts, Sizes, Tile
+from keras_caps.ops.lanes import Arena, Array, Index, loop, scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +28,15 @@ class Kernels:
         """How often the forward and backward passes together go over the votes."""
         return 2 * self.algorithm.iterations
 
-    def kept(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def parent_effort(self, dim: int) -> int:
+        """About how many instructions a parent takes, beside its votes."""
+        return 20 * dim * self.sweeps
+
+    def kept(self, new: Arena, counts: Counts) -> Any:
         """Lays out what `forward` leaves, with `pose` and `activation` among it."""
         raise NotImplementedError
 
-    def work(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def work(self, new: Arena, counts: Counts) -> Any:
         """Lays out `of_pose` and `of_activation`, and what `backward` leaves."""
         raise NotImplementedError
 
@@ -54,11 +58,11 @@ class _Stage:
     sizes: Sizes
 
     def _kept(self, tile: Tile) -> Any:
-        return self.kernels.kept(tile.new_kept, tile.parents, self.sizes.dim)
+        return self.kernels.kept(tile.new_kept, tile.counts)
 
     def _work(self, tile: Tile) -> Any:
         new = tile.arena(tile.given.work, tile.given.work_size)
-        return self.kernels.work(new, tile.parents, self.sizes.dim)
+        return self.kernels.work(new, tile.counts)
 
 
 class Forward(_Stage):
@@ -100,7 +104,7 @@ class Pull(_Stage):
         for number in loop(own[1], start=own[0]):
             for tile_number in loop(own[3], start=own[2]):
                 tile = Tile(self.sizes, given, tile_number)
-                bundle, kept = tile.bundle(number), self._kept(tile)
+                bundle, kept = tile.bundle(number, own[4]), self._kept(tile)
                 blocks.clear(of_activation, bundle.count)
                 self.kernels.pull(bundle, kept, self._work(tile), of_activation)
-                bundle.pull_back(of_activation, own[4])
+                bundle.pull_back(of_activation)

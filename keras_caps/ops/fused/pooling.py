@@ -1,19 +1,19 @@
 """The kernels of the routings that pool their votes by agreement with a query."""
 
-import operator
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.functions import inverse_root
 from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.sweep import Bundle, Tile
-from keras_caps.ops.lanes import Arena, Array, Index, Lanes, Variable, Whole, loop, when
+from keras_caps.ops.fused.pools import Terms, pool_of
+from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
+from keras_caps.ops.lanes import Arena, Array, Index, Lanes, Whole, loop, when
 
 
-def _add_scaled(vote: Lanes, factor: Lanes, total: Variable) -> None:
-    total += factor * vote
+def _weigh(bundle: Bundle, table: Array) -> None:
+    for row, j in bundle.cells():
+        table[row, j] *= bundle.activation[j]
 
 
 class Pooling(Kernels):
@@ -49,50 +49,55 @@ class Pooling(Kernels):
         """In place, to the gradient of the last round's lengths."""
         raise NotImplementedError
 
-    def kept(self, new: Arena, parents: Whole, dim: int) -> Any:
-        rounds = self.algorithm.iterations
-        direction = new(rounds, parents, dim)
+    def kept(self, new: Arena, counts: Counts) -> Any:
+        """`wanted` is a query, and `pooled` a sum, as they are for the children."""
+        rounds, parents = self.algorithm.iterations, counts.parents
+        direction = new(rounds, parents, counts.dim)
         return SimpleNamespace(
             direction=direction,
             pose=direction and direction[rounds - 1],
-            query=new(rounds, parents, dim),
+            query=new(rounds, parents, counts.dim),
+            wanted=new(rounds, parents, counts.width),
+            pooled=new(rounds, parents, counts.width),
             length=new(rounds, parents),
             activation=new(parents),
+            couplings=new(rounds - 1, counts.pairs),  # from the second round on
         )
 
-    def work(self, new: Arena, parents: Whole, dim: int) -> Any:
-        of_total = new(self.algorithm.iterations, parents, dim)
+    def work(self, new: Arena, counts: Counts) -> Any:
+        rounds, parents = self.algorithm.iterations, counts.parents
         return SimpleNamespace(
-            of_total=of_total,
-            of_pose=new(parents, dim),
-            of_query=new(parents, dim),
+            of_total=new(rounds, parents, counts.dim),
+            of_pooled=new(rounds, parents, counts.width),
+            of_wanted=new(rounds, parents, counts.width),
+            of_pose=new(parents, counts.dim),
+            of_query=new(parents, counts.dim),
             of_activation=new(parents),
+            of_logits=new(rounds - 1, counts.pairs),
         )
-
-    def _couple(
-        self, bundle: Bundle, kept: Any, t: Index, couplings: Array, agreement: Array
-    ) -> None:
-        with when(t, 1):
-            blocks.clear(agreement, bundle.rows * bundle.sizes.bundle)
-        with when(0, t):
-            bundle.measure(agreement, operator.mul, kept.query[t])
-        for row, j in bundle.cells():
-            couplings[row, j] = agreement[row, j] * bundle.activation[j]
-        bundle.softmax(couplings)
 
     def forward(self, tile: Tile, kept: Any) -> None:
-        dim, last = tile.sizes.dim, self.algorithm.iterations - 1
+        dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
         blocks.clear(kept.query, tile.parents * dim)
         for t in loop(last + 1):
+            with when(0, t):
+                votes.fold(kept.query[t], kept.wanted[t])
+            blocks.clear(kept.pooled[t], tile.parents * tile.sizes.width)
+            for bundle in tile.bundles():
+                table = bundle.table()
+                with when(t, 1):
+                    bundle.spread_evenly(table)
+                with when(0, t):
+                    votes.agree(bundle, kept.wanted[t], table)
+                    _weigh(bundle, table)
+                    bundle.softmax(table)
+                    bundle.save(table, kept.couplings[t - 1])
+                bundle.return_couplings(table, last - t)
+                _weigh(bundle, table)
+                votes.pool(bundle, table, kept.pooled[t])
             total = kept.direction[t]
             blocks.clear(total, tile.parents * dim)
-            for bundle in tile.bundles():
-                share = bundle.table()
-                self._couple(bundle, kept, t, share, share)
-                bundle.return_couplings(share, last - t)
-                for row, j in bundle.cells():
-                    share[row, j] *= bundle.activation[j]
-                bundle.gather(_add_scaled, [share], [total])
+            votes.unfold(kept.pooled[t], total)
             for p in loop(tile.parents):
                 squared = blocks.dot(dim, total[p], total[p])
                 inverse = inverse_root(squared)
@@ -106,29 +111,8 @@ class Pooling(Kernels):
                         kept.query[t + 1, p, d] = gain * total[p, d] + old
         self.activate(tile, kept.length[last], kept.activation)
 
-    def _round_gradient(
-        self, bundle: Bundle, kept: Any, work: Any, t: Index, *tables: Array
-    ) -> Iterator[tuple[Index, Lanes]]:
-        """Fills the tables with the factors of `of_total` and `query` in `of_votes`.
-
-        It yields each child with terms of its activation's gradient.
-        """
-        couplings, of_logits = tables
-        agreement, reach = bundle.table(), bundle.table()
-        self._couple(bundle, kept, t, couplings, agreement)
-        bundle.measure(reach, operator.mul, work.of_total[t])
-        for row, j in bundle.cells():
-            of_logits[row, j] = reach[row, j] * bundle.activation[j]
-        bundle.add_upstream(of_logits, self.algorithm.iterations - 1 - t)
-        bundle.softmax_gradient(couplings, of_logits)
-        for row, j in bundle.cells():
-            coupling, of_logit = couplings[row, j], of_logits[row, j]
-            yield j, coupling * reach[row, j] + of_logit * agreement[row, j]
-            couplings[row, j] = coupling * bundle.activation[j]
-            of_logits[row, j] = of_logit * bundle.activation[j]
-
     def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
-        dim, last = tile.sizes.dim, self.algorithm.iterations - 1
+        dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
 
         def to_total(
             t: Whole, p: Index, upstream: Array, gain: Any, of_length: Any
@@ -144,12 +128,21 @@ class Pooling(Kernels):
             to_total(last, p, work.of_pose[p], 1, work.of_activation[p])
         for done in loop(last):
             t = last - done
+            votes.fold(work.of_total[t], work.of_pooled[t])
+            blocks.clear(work.of_wanted[t], tile.parents * tile.sizes.width)
+            for bundle in tile.bundles():
+                couplings, table = bundle.table(), bundle.table()
+                bundle.load(kept.couplings[t - 1], couplings)
+                votes.agree(bundle, work.of_pooled[t], table)
+                _weigh(bundle, table)
+                bundle.add_upstream(table, done)
+                bundle.softmax_gradient(couplings, table)
+                bundle.save(table, work.of_logits[t - 1])
+                _weigh(bundle, table)
+                votes.pool(bundle, table, work.of_wanted[t])
             with when(done, 1 if self.remembers else last):
                 blocks.clear(work.of_query, tile.parents * dim)
-            for bundle in tile.bundles():
-                tables = bundle.table(), bundle.table()
-                list(self._round_gradient(bundle, kept, work, t, *tables))
-                bundle.gather(_add_scaled, tables[1:], [work.of_query])
+            votes.unfold(work.of_wanted[t], work.of_query)
             for p in loop(tile.parents):
                 length = kept.length[t - 1, p]
                 of_gain = blocks.dot(dim, work.of_query[p], kept.direction[t - 1, p])
@@ -157,21 +150,19 @@ class Pooling(Kernels):
                 to_total(
                     t - 1, p, work.of_query[p], self.gain(tile, t, length), of_length
                 )
+        votes.fold(work.of_total[0], work.of_pooled[0])
 
     def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
-        rounds = self.algorithm.iterations
-        shares, pulls = bundle.table(rounds), bundle.table(rounds)
-        for t in loop(rounds):
-            for j, term in self._round_gradient(
-                bundle, kept, work, t, shares[t], pulls[t]
-            ):
-                of_activation[j] += term
-        for row, parent, j, _, sums in bundle.gradients():
-            for factors, vectors, first in (
-                (shares, work.of_total, 0),
-                (pulls, kept.query, 1),
-            ):
-                for t in loop(rounds, start=first):
-                    factor, vector = factors[t, row, j], vectors[t, parent]
-                    for d in sums:
-                        sums[d] += factor * vector[d]
+        rounds, votes = self.algorithm.iterations, pool_of(bundle.tile)
+        couplings, of_logits = bundle.table(rounds), bundle.table(rounds - 1)
+        bundle.spread_evenly(couplings[0])
+        for t in loop(rounds - 1):
+            bundle.load(kept.couplings[t], couplings[t + 1])
+            bundle.load(work.of_logits[t], of_logits[t])
+        parts = [
+            Terms(couplings, work.of_pooled, rounds),
+            Terms(of_logits, kept.wanted.at(1), rounds - 1),
+        ]
+        votes.pull(bundle, parts, of_activation)
+        votes.pull_weights(bundle, kept.pooled, work.of_total, rounds)
+        votes.pull_weights(bundle, work.of_wanted.at(1), kept.query.at(1), rounds - 1)

@@ -6,7 +6,7 @@ and a table holds a number for each row and child.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.compiler import WIDTH
@@ -28,6 +28,19 @@ from keras_caps.ops.lanes import (
 )
 
 
+class Counts(NamedTuple):
+    """The sizes that a tile's arrays are laid out by.
+
+    `parents` are those of all groups, and `pairs` those of a parent and a child of it.
+    """
+
+    parents: Whole
+    children: Whole
+    pairs: Whole
+    dim: int
+    width: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Sizes:
     """What is compiled in. The batch, the children and the grid are arguments.
@@ -39,6 +52,7 @@ class Sizes:
         weights: The floats of each weight for one child.
         coordinates: The entries of a vote that its child's position is added to.
         holds: The votes are made once and kept.
+        folds: They are never made: see `pools.FoldedPool`.
         couplings: The couplings are a result.
     """
 
@@ -50,7 +64,17 @@ class Sizes:
     weights: tuple[int, ...]
     coordinates: tuple[int, ...]
     holds: bool
+    folds: bool
     couplings: bool
+
+    @property
+    def width(self) -> int:
+        """The size of what a sweep meets in place of a vote."""
+        return self.transform.child_dim if self.transform and self.folds else self.dim
+
+    def counts(self, groups: Whole, slots: Whole, children: Whole) -> Counts:
+        parents = groups * self.parents
+        return Counts(parents, children, parents * slots, self.dim, self.width)
 
     def held(self, new: Arena, groups: Whole, slots: Whole) -> Any:
         return new(groups, slots, self.parents, self.dim) if self.holds else None
@@ -62,7 +86,8 @@ class Tile:
     def __init__(self, sizes: Sizes, given: Any, number: Index) -> None:
         self.sizes, self.given, self.number = sizes, given, number
         self.count = least(WIDTH, given.batch - number * WIDTH)
-        self.parents = given.groups * sizes.parents
+        self.counts = sizes.counts(given.groups, given.slots, given.children)
+        self.parents = self.counts.parents
         self.new_kept = self.arena(given.kept, given.kept_size)
         self.held = sizes.held(self.new_kept, given.groups, given.slots)
 
@@ -87,8 +112,9 @@ class Tile:
         for number in loop(self.given.bundle_count):
             yield self.bundle(number)
 
-    def bundle(self, number: Index) -> "Bundle":
-        bundle = Bundle(self, number)
+    def bundle(self, number: Index, copy: Whole = 0) -> "Bundle":
+        """`copy` says which of the sums of the weights' gradients it adds to."""
+        bundle = Bundle(self, number, copy)
         if not self.held:
             bundle.make_votes()
         return bundle
@@ -97,8 +123,9 @@ class Tile:
 class Bundle:
     """A few children of a tile, with their `activation`, `[child]`, and their votes."""
 
-    def __init__(self, tile: Tile, number: Index) -> None:
+    def __init__(self, tile: Tile, number: Index, copy: Whole = 0) -> None:
         self.tile, self.sizes, self.given = tile, tile.sizes, tile.given
+        self._copy = copy
         sizes, row = self.sizes, self.given.bundles.shaped(4)[number]
         self.first, self.count, first_link = row[0], row[1], row[2]
         self.link_count = row[3] if sizes.links > 1 else least(row[3], 1)
@@ -107,6 +134,7 @@ class Bundle:
         self.activation = self._read(self.given.activation, 1).shaped()
         # Each order is the one that its votes are read or made in.
         if sizes.transform:
+            self.of_pose = scratch(sizes.bundle, sizes.transform.child_dim)
             self._votes = scratch(sizes.links, sizes.bundle, sizes.parents, sizes.dim)
         else:
             turned = scratch(1, sizes.parents, sizes.bundle, sizes.dim)
@@ -139,12 +167,17 @@ class Bundle:
             return self.tile.held[self._links[link, 0]].at(self._links[link, 1])
         return self._votes[link]
 
-    def _weights(self, name: str, link: Index, child: Index, skip: Whole = 0) -> list:
+    def _weights(self, name: str, link: Whole, child: Whole, skip: Whole = 0) -> list:
         row = (self._links[link, 1] + child) % self.given.weight_rows + skip
         return [
             getattr(self.given, f"{name}{i}").shaped(size)[row]
             for i, size in enumerate(self.sizes.weights)
         ]
+
+    def of_weights(self, link: Whole, child: Whole) -> list:
+        return self._weights(
+            "of_weight", link, child, self._copy * self.given.weight_rows
+        )
 
     def make_votes(self) -> None:
         sizes, size = self.sizes, self.count * self.sizes.dim
@@ -152,18 +185,18 @@ class Bundle:
             for rows, votes in self._given_votes(self.given.pose):
                 blocks.to_lanes(rows, self.tile.count, size, votes, size)
             return
-        self._pose = self._read(self.given.pose, sizes.transform.child_dim)
-        for link in loop(self.link_count):
+        self.pose = self._read(self.given.pose, sizes.transform.child_dim)
+        for link in () if sizes.folds else loop(self.link_count):
             votes = self._votes_of(link)
             for j in loop(self.count):
                 weights = self._weights("weight", link, j)
-                sizes.transform.vote(self._pose[j], weights, votes[j])
+                sizes.transform.vote(self.pose[j], weights, votes[j])
                 for axis, entry in enumerate(sizes.coordinates):
                     places = self.given.coordinates.shaped(len(sizes.coordinates))
                     for p in loop(sizes.parents):
                         votes[j, p, entry] += places[self.first + j, axis]
 
-    def pull_back(self, of_activation: Array, copy: Index) -> None:
+    def pull_back(self, of_activation: Array) -> None:
         """Takes `gradients` to the inputs, and adds to one copy of the weights'."""
         transform, size = self.sizes.transform, self.count * self.sizes.dim
         self._write(of_activation, self.given.of_child_activation, 1)
@@ -172,19 +205,19 @@ class Bundle:
                 blocks.from_lanes(of_votes, self.tile.count, size, rows)
             return
         each = transform.child_dim
-        pose = self._read(self.given.pose, each) if self.tile.held else self._pose
-        of_pose = scratch(self.sizes.bundle, each)
-        blocks.clear(of_pose, self.count * each)
-        for link in loop(self.link_count):
-            for j in loop(self.count):
-                transform.pull_back(
-                    pose[j],
-                    self._weights("weight", link, j),
-                    self._votes[link, j],
-                    of_pose[j],
-                    self._weights("of_weight", link, j, copy * self.given.weight_rows),
-                )
-        self._write(of_pose, self.given.of_child_pose, each)
+        pose = self._read(self.given.pose, each) if self.tile.held else self.pose
+        if not self.sizes.folds:
+            blocks.clear(self.of_pose, self.count * each)
+            for link in loop(self.link_count):
+                for j in loop(self.count):
+                    transform.pull_back(
+                        pose[j],
+                        self._weights("weight", link, j),
+                        self._votes[link, j],
+                        self.of_pose[j],
+                        self.of_weights(link, j),
+                    )
+        self._write(self.of_pose, self.given.of_child_pose, each)
 
     def table(self, *leading: int) -> Array:
         rows = self.sizes.links * self.sizes.parents
@@ -194,6 +227,32 @@ class Bundle:
         for row in loop(self.rows):
             for j in loop(self.count):
                 yield row, j
+
+    def _pairs(self, store: Array) -> Iterator[tuple[Index, Index, Array]]:
+        """Each cell of a table, and its place in an array of all the tile's pairs."""
+        parents = self.sizes.parents
+        for link in loop(self.link_count):
+            own = store.shaped(self.given.slots, parents)[self._links[link, 0]]
+            for j in loop(self.count):
+                for p in loop(parents):
+                    yield link * parents + p, j, own.at(self._links[link, 1] + j, p)
+
+    def save(self, table: Array, store: Array) -> None:
+        for row, j, place in self._pairs(store):
+            place.write(table[row, j])
+
+    def load(self, store: Array, table: Array) -> None:
+        for row, j, place in self._pairs(store):
+            table[row, j] = place.read()
+            place.at(self.count).prefetch()
+
+    def spread_evenly(self, table: Array) -> None:
+        rows = Variable()
+        for _ in loop(self.link_count):
+            rows += self.sizes.parents
+        share = 1 / rows
+        for row, j in self.cells():
+            table[row, j] = share
 
     def _each_row(self) -> Iterator[tuple[Index, Index, Index, Index]]:
         for link in loop(self.link_count):

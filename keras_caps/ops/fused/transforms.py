@@ -6,7 +6,7 @@ are that child's own, flat. `pull_back` adds to the gradients that it is given.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras_caps.ops.fused import blocks
@@ -29,25 +29,28 @@ from keras_caps.ops.lanes import (
 Arrays = Sequence[Array]
 
 
-def _times(
-    x: Array, matrix: Array, rows: int, columns: int, put: Callable[[Any, Lanes], None]
+def times(
+    x: Array,
+    matrix: Array,
+    rows: int,
+    columns: int,
+    put: blocks.Put,
+    ahead: int = 0,
 ) -> None:
-    """Puts each entry of `x @ matrix`."""
+    """Puts each entry of `x @ matrix`, and asks for the weights that lie `ahead`."""
+
+    def weight(k: Index, n: Whole) -> Lanes:
+        # Once for each cache line.
+        if ahead and getattr(n, "offset", n) % 16 == 0:
+            matrix.at(k, n + ahead).prefetch()
+        return matrix[k, n]
+
     blocks.product(
-        1,
-        columns,
-        rows,
-        lambda _, k: x[k],
-        lambda k, n: matrix[k, n],
-        lambda _, n, value: put(n, value),
+        1, columns, rows, lambda _, k: x[k], weight, lambda _, n, value: put(n, value)
     )
 
 
-def _adding_to(array: Array) -> Callable[[Any, Lanes], None]:
-    return lambda n, value: array.__setitem__(n, array[n] + value)
-
-
-def _by_example(x: Array, size: int) -> Array:
+def by_example(x: Array, size: int) -> Array:
     """`size` lanes as floats, `[WIDTH, size]`."""
     vectors = math.ceil(size / WIDTH)
     rows = scratch(WIDTH, vectors + 1).shaped((vectors + 1) * WIDTH, kind="float")
@@ -55,21 +58,22 @@ def _by_example(x: Array, size: int) -> Array:
     return rows
 
 
-def _add_outer(
-    x: Array | None, by_example: Array, rows: int, columns: int, matrix: Array
+def add_outer(
+    x: Array | None, examples: Array, rows: int, columns: int, matrix: Array
 ) -> None:
     """Adds the outer product of `x`, or of 1, with rows, summed over the examples."""
 
     def put(m: Whole, n: Whole, value: Lanes) -> None:
         place, rest = matrix.at(m, n * WIDTH), blocks.remaining(columns, n * WIDTH)
         place.write(place.read(rest) + value, rest)
+        place.at(rows, 0).prefetch()  # the next child's
 
     blocks.product(
         rows,
         math.ceil(columns / WIDTH),
         WIDTH,
         lambda m, lane: x.shaped(WIDTH, kind="float")[m, lane] if x else lanes(1),
-        lambda lane, n: by_example.at(lane, n * WIDTH).read(),
+        lambda lane, n: examples.at(lane, n * WIDTH).read(),
         put,
     )
 
@@ -91,7 +95,9 @@ class Linear:
 
     def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
         kernel, put = weights[0].shaped(self._size), votes.shaped().__setitem__
-        _times(pose, kernel, self.child_dim, self._size, put)
+        times(
+            pose, kernel, self.child_dim, self._size, put, self.child_dim * self._size
+        )
 
     def pull_back(
         self,
@@ -102,7 +108,7 @@ class Linear:
         of_weights: Arrays,
     ) -> None:
         size = self._size
-        rows = _by_example(of_votes, size)
+        rows = by_example(of_votes, size)
         self._pull_back(pose, weights[0], of_votes, rows, of_pose, of_weights[0], size)
 
     def _pull_back(
@@ -110,14 +116,14 @@ class Linear:
         pose: Array,
         kernel: Array,
         upstream: Array,
-        by_example: Array,
+        examples: Array,
         of_pose: Array,
         of_kernel: Array,
         size: int,
     ) -> None:
-        flipped, put = kernel.shaped(size).flipped(), _adding_to(of_pose)
-        _times(upstream.shaped(), flipped, size, self.child_dim, put)
-        _add_outer(pose, by_example, self.child_dim, size, of_kernel.shaped(size))
+        flipped, put = kernel.shaped(size).flipped(), blocks.adding_to(of_pose)
+        times(upstream.shaped(), flipped, size, self.child_dim, put)
+        add_outer(pose, examples, self.child_dim, size, of_kernel.shaped(size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +136,8 @@ class Matrix(Linear):
         side = self.cost
         pose, kernel = pose.shaped(side), weights[0].shaped(self.parents, side)
         for p in loop(self.parents):
-            _multiply(side, pose, kernel.across(p), votes[p].shaped(side), False)
+            put = blocks.setting(votes[p].shaped(side))
+            blocks.multiply(side, side, side, pose, kernel.across(p), put)
 
     def pull_back(
         self,
@@ -145,20 +152,17 @@ class Matrix(Linear):
         of_kernel = scratch(side, self.parents, side)
         for p in loop(self.parents):
             upstream, own = of_votes[p].shaped(side), kernel.across(p)
-            _multiply(side, upstream, own.flipped(), of_pose.shaped(side), True)
-            turned = pose.shaped(side).flipped()
-            _multiply(side, turned, upstream, of_kernel.across(p), False)
+            put = blocks.adding_to(of_pose.shaped(side))
+            blocks.multiply(side, side, side, upstream, own.flipped(), put)
+            turned, put = (
+                pose.shaped(side).flipped(),
+                blocks.setting(of_kernel.across(p)),
+            )
+            blocks.multiply(side, side, side, turned, upstream, put)
         for at, rest in blocks.spans(self._size):
             rows = blocks.transposed([of_kernel.shaped()[at + i] for i in range(WIDTH)])
             place = of_weights[0].at(at)
             place.write(place.read(rest) + blocks.total(rows), rest)
-
-
-def _multiply(side: int, a: Array, b: Array, out: Array, add: bool) -> None:
-    def put(m: Whole, n: Whole, value: Lanes) -> None:
-        out[m, n] = out[m, n] + value if add else value
-
-    blocks.product(side, side, side, lambda m, k: a[m, k], lambda k, n: b[k, n], put)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +183,9 @@ class Residual(Linear):
         def put(n: Whole, value: Lanes) -> None:
             hidden[n] = maximum(value + bias[n], 0)
 
-        _times(pose, kernel.shaped(size), self.child_dim, size, put)
+        times(
+            pose, kernel.shaped(size), self.child_dim, size, put, self.child_dim * size
+        )
         return hidden.shaped(self.hidden)
 
     def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
@@ -193,7 +199,7 @@ class Residual(Linear):
             def put(d: Whole, value: Lanes, p: Index = p) -> None:
                 votes[p, d] = (votes[p, d] if learned else pose[d]) + value + bias[p, d]
 
-            _times(hidden[p], kernel[p], self.hidden, self.dim, put)
+            times(hidden[p], kernel[p], self.hidden, self.dim, put)
 
     def pull_back(
         self,
@@ -207,32 +213,26 @@ class Residual(Linear):
         kernel, of_kernel = (
             x[1].shaped(self.hidden, self.dim) for x in (weights, of_weights)
         )
-        hidden, rows = self._hidden(pose, weights), _by_example(of_votes, size)
-        _add_outer(None, rows, 1, size, of_weights[0].shaped(size))
+        hidden, rows = self._hidden(pose, weights), by_example(of_votes, size)
+        add_outer(None, rows, 1, size, of_weights[0].shaped(size))
         for p in loop(self.parents):
             own = rows.at(0, p * self.dim)
-            _add_outer(hidden[p], own, self.hidden, self.dim, of_kernel[p])
+            add_outer(hidden[p], own, self.hidden, self.dim, of_kernel[p])
 
             def put(h: Whole, value: Lanes, p: Index = p) -> None:
                 hidden[p, h] = where(hidden[p, h] > 0, value, 0)
 
-            _times(of_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
+            times(of_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
         if weights[4:]:
             self._pull_back(
                 pose, weights[4], of_votes, rows, of_pose, of_weights[4], size
             )
         else:
-            ones, put_pose = lanes(1), _adding_to(of_pose)
-            blocks.product(
-                1,
-                self.dim,
-                self.parents,
-                lambda *_: ones,
-                lambda p, d: of_votes[p, d],
-                lambda _, d, value: put_pose(d, value),
-            )
-        rows = _by_example(hidden, inner)
-        _add_outer(None, rows, 1, inner, of_weights[2].shaped(inner))
+            for p in loop(self.parents):
+                for d in range(self.dim):
+                    of_pose[d] += of_votes[p, d]
+        rows = by_example(hidden, inner)
+        add_outer(None, rows, 1, inner, of_weights[2].shaped(inner))
         self._pull_back(pose, weights[3], hidden, rows, of_pose, of_weights[3], inner)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.sweep import Bundle, Tile
+from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
+from keras_caps.ops.fused.transforms import times
 from keras_caps.ops.lanes import (
     Arena,
     Array,
@@ -35,13 +36,6 @@ def _inverse(x: Lanes) -> Lanes:
 
 def _trace(dim: int, matrix: Array) -> Lanes:
     return blocks.total([matrix[i, i] for i in range(dim)])
-
-
-def _apply(dim: int, matrix: Array, vector: Array, out: Array) -> None:
-    def put(_: Whole, i: Whole, value: Lanes) -> None:
-        out[i] = value
-
-    blocks.product(1, dim, dim, lambda _, k: vector[k], lambda k, i: matrix[k, i], put)
 
 
 def _remove(dim: int, x: Array, unit: Array, out: Array, scale: Any = 1) -> None:
@@ -84,12 +78,17 @@ class SpectralKernels(Kernels):
     def sweeps(self) -> int:
         return 2
 
-    def kept(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def parent_effort(self, dim: int) -> int:
+        return 2 * SQUARINGS * dim**3
+
+    def kept(self, new: Arena, counts: Counts) -> Any:
+        parents, dim = counts.parents, counts.dim
         return SimpleNamespace(
             gram=new(parents, dim, dim), pose=new(parents, dim), activation=new(parents)
         )
 
-    def work(self, new: Arena, parents: Whole, dim: int) -> Any:
+    def work(self, new: Arena, counts: Counts) -> Any:
+        parents, dim = counts.parents, counts.dim
         return SimpleNamespace(
             of_pose=new(parents, dim),
             of_activation=new(parents),
@@ -133,7 +132,8 @@ class SpectralKernels(Kernels):
             vectors[0, i] = where(power[i, i] < top, 0, unused)
             unused.set(unused - vectors[0, i])
         for k in loop(3):
-            _apply(dim, power, vectors[k % 2], vectors[(k + 1) % 2])
+            put = blocks.setting(vectors[(k + 1) % 2])
+            times(vectors[k % 2], power, dim, dim, put)
         vector = vectors[1]
         shrink = sqrt(_inverse(blocks.dot(dim, vector, vector)))
 
@@ -159,7 +159,7 @@ class SpectralKernels(Kernels):
             _remove(dim, work.of_pose[p], pose, turn)
             # 1 / (1 - q) = (1 + q)(1 + q^2)(1 + q^4)...
             for _, power, factor in _powers(dim, kept.gram[p], scale, powers):
-                _apply(dim, power, turn, applied)
+                times(turn, power, dim, dim, blocks.setting(applied))
                 inverse = _inverse(top)
                 for i in loop(dim):
                     turn[i] += applied[i] * inverse
