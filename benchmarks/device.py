@@ -64,7 +64,7 @@ def main() -> None:
             rows = race(make_case(name, flags.batch), True, flags.seconds)
             ms = {row["contender"]: row["ms"] for row in rows}
             ours, best = ms.pop(OURS), min(ms.values())
-            cells[1] = rows[0]["path"]
+            cells[1] = next(row["path"] for row in rows if row["contender"] == OURS)
             cells[4:] = f"{ours:.2f}", f"{best:.2f}", f"{best / ours:.1f}x"
         else:
             wrong.append(name)

@@ -67,6 +67,11 @@ def _show_lowest(title: str, table: pd.DataFrame) -> None:
             "Einsum": f"{lowest.ms:.3g} {lowest.get('mode', '')}".strip(),
             "To einsum": f"{lowest.ratio:.2f}x",
         }
+        if "default_ms" in ours and title.startswith("tensorflow, one"):
+            plain = races[races.contender == OURS].set_index("run").default_ms
+            row["Ours in a plain graph"] = (
+                f"{(einsum.set_index('run').ms / plain).min():.2f}x"
+            )
         if "share" in ours:
             row["To SVD"] = f"{svd.ratio.min():.1f}x" if len(svd) else ""
             row |= {"Of the arithmetic": f"{ours.share:.0%}", "Path": ours.path}

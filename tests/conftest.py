@@ -22,6 +22,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+CACHE = Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -38,8 +39,9 @@ def shared():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_tfds_folder(tmp_path_factory):
-    """Keeps the tests out of the user's own prepared datasets."""
+def private_folders(tmp_path_factory):
+    """Keeps the tests out of the user's own prepared datasets and compiled kernels."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERAS_CAPS_CACHE", str(CACHE))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield

@@ -130,7 +130,7 @@ def conv_em(
     pose: Tensor, activation: Tensor, kernel: Tensor, *betas: Tensor
 ) -> tuple[Tensor, Tensor]:
     """3x3 windows at stride 2, on a square grid."""
-    batch, side, _, types, dim = pose.shape
+    batch, (side, _, types, dim) = ops.shape(pose)[0], pose.shape[1:]
     parents, count = kernel.shape[2], (side - 3) // 2 + 1
     along = 2 * np.arange(count)[:, None] + np.arange(3)
     slots = (side * along[:, None, :, None] + along[None, :, None, :]).ravel()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -44,10 +45,17 @@ def largest_error(results: list, reference: list) -> float:
     return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
 
 
-def modes(case: Case, contender: str) -> tuple[str, ...]:
-    # A layer gets what plain `fit` gives it. XLA's SVD and eigh are slower by far.
-    plain = contender == OURS or "svd" in case.contenders
+def modes(case: Case, contender: str, backward: bool) -> tuple[str, ...]:
+    # In training a layer gets what plain `fit` gives it. XLA's SVD and eigh are slower
+    # by far.
+    plain = backward if contender == OURS else "svd" in case.contenders
     return MODES[:1] if plain and not backend.on_accelerator() else MODES
+
+
+def _as_layer(function: Callable) -> Callable:
+    """For one example, what it costs to call a Keras layer is much of the time."""
+    layer = keras.layers.Lambda(lambda tensors: function(*tensors))
+    return lambda *tensors: layer(list(tensors))
 
 
 def race(case: Case, backward: bool, seconds: float) -> list[Row]:
@@ -57,19 +65,23 @@ def race(case: Case, backward: bool, seconds: float) -> list[Row]:
     for contender, function in case.contenders.items():
         if contender == OURS:
             function = functools.partial(function, training=backward)
-        for mode in modes(case, contender):
-            step = steps[f"{contender} {mode}"] = make_step(
-                function, case.tensors, mode, backward
-            )
+        elif not backward:
+            function = _as_layer(function)
+        for mode in modes(case, contender, backward):
             start = time.perf_counter()
+            step = make_step(function, case.tensors, mode, backward)
+            steps[f"{contender} {mode}"] = step
             results = step()
             row = {"mode": mode, "first_s": time.perf_counter() - start}
+            row["path"] = case.routing.path_taken
             reference = reference or results
             error = largest_error(results, reference)
             if not error < 1e-2:
                 raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
             rows[f"{contender} {mode}"] = row | {"contender": contender, "error": error}
     for name, ms in interleaved(steps, seconds).items():
-        rows[name] |= {"ms": ms, "path": case.routing.path_taken}
+        rows[name]["ms"] = ms
+    for row in rows.values():
+        row["default_ms"] = rows[f"{row['contender']} {MODES[0]}"]["ms"]
     slowest_first = sorted(rows.values(), key=lambda row: -row["ms"])
     return list({row["contender"]: row for row in slowest_first}.values())

@@ -40,8 +40,11 @@ def _tensorflow(function: Callable, tensors: list, mode: str, backward: bool) ->
             score = _score(outputs)
         return [*outputs, *tape.gradient(score, tensors)]
 
+    # As in `fit`, no step pays for matching its arguments to a trace.
+    traced = run.get_concrete_function(*tensors)
+
     def step() -> list[Any]:
-        results = run(*tensors)
+        results = traced(*tensors)
         if backend.on_accelerator():  # on a CPU the call has waited already
             tf.test.experimental.sync_devices()
         return results

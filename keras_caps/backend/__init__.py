@@ -13,6 +13,7 @@ The names of the file that Keras has chosen are names of this package:
   first axis of `blocked`, with one block alive at a time in both passes. `function`
   must not close over tensors.
 - `kernel_obstacle(tensors)`: why no kernel can run on them, or None.
+- `wins_on_few(x, large)`: whether its own ops beat a kernel on an example or two.
 - `fused(host, plain)`: `plain`, computed by `host` wherever that is safe.
 """
 

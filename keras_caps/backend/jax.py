@@ -51,6 +51,10 @@ def map_blocks(
     return jax.lax.map(lambda block: step(*block, *shared), tuple(blocked))
 
 
+def wins_on_few(x: Tensor, large: bool) -> bool:
+    return not has_values(x)
+
+
 def kernel_obstacle(tensors: Tensors) -> str | None:
     if keras.distribution.distribution() is not None:
         return "the batch is spread over devices"

@@ -161,6 +161,10 @@ def _in_forward_mode(tensors: Tensors) -> bool:
     return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
+def wins_on_few(x: Tensor, large: bool) -> bool:
+    return large and not tf.executing_eagerly()
+
+
 def kernel_obstacle(tensors: Tensors) -> str | None:
     if _in_forward_mode(tensors):
         return "it is differentiated in forward mode"

@@ -59,6 +59,10 @@ def _holds_numbers(x: Tensor) -> bool:
     return forward_ad.unpack_dual(x).tangent is None
 
 
+def wins_on_few(x: Tensor, large: bool) -> bool:
+    return large
+
+
 def kernel_obstacle(tensors: Tensors) -> str | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "PyTorch traces the model"

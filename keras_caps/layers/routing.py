@@ -318,7 +318,7 @@ class Routing(CapsuleLayer):
                 geometry.votes(self._call_transform, pose, activation)  # for its loss
             types, child_dim = pose.shape[-2:]
             weights = transform._weights_for(geometry.transforms(types), child_dim)
-            normalize = self.normalizes_transform and len(weights) == 1
+            normalize = self.normalizes_transform and transform._maths.is_linear
             wiring = Wiring(transform._maths(normalize), geometry, len(weights))
             return Children(wiring, pose, activation, *map(self._wide, weights))
         made = geometry.votes(self._call_transform, pose, activation)

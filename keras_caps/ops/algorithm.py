@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.axes import to_rows
-from keras_caps.ops.geometry import Geometry, Window
+from keras_caps.ops.geometry import Geometry, Grid, Window
 from keras_caps.ops.transforms import Linear
 
 
@@ -77,6 +77,12 @@ class Children:
     @property
     def weighted_votes(self) -> Tensor:
         """The votes, each times its child's activation."""
+        (pose, activation, *weights), wiring = self._tensors, self._wiring
+        is_shifted = isinstance(wiring.geometry, Grid) and wiring.geometry.entries
+        if wiring.transform and wiring.transform.is_linear and not is_shifted:
+            # There are fewer poses than votes.
+            pose = pose * ops.expand_dims(activation, -1)
+            return Children(wiring, pose, activation, *weights).votes
         return self.votes * ops.expand_dims(ops.expand_dims(self.activation, 1), -1)
 
     def softmax(self, logits: Tensor) -> Tensor:
@@ -108,6 +114,9 @@ class Algorithm:
     kernels: Any = None
     # Whether `portable` only calls `pool` and `couplings`, so that no vote is needed.
     pools = False
+    # Whether `reference` is finite wherever `portable` is, and exports. It then stands
+    # in where the batch is too small to be the last axis, and in an export.
+    has_sound_reference = False
 
     @property
     def compiles_well(self) -> bool:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.ops.axes import batch_first
 
 # From `(pose, activation)` with no grid to `(votes, activation)`.
 Voter = Callable[[Tensor, Tensor], Tensors]
@@ -126,8 +125,22 @@ class Window(Geometry):
     def transforms(self, types: int) -> int:
         return math.prod(self.kernel_size) * types
 
+    def _slots(self, x: Tensor, first: int, along: int) -> Tensor:
+        """Joins each window's positions `along` an axis. The grid starts at `first`."""
+        for axis in reversed(range(self.rank)):
+            x = _pad(x, first + axis, self.margins(axis))
+            reach, stride = self.reach(axis), self.strides[axis]
+            offsets = range(0, reach + 1, self.dilation_rate[axis])
+            parts = [_slice(x, first + axis, at, reach - at, stride) for at in offsets]
+            x = ops.concatenate(parts, along)
+        return x
+
     def rows(self, x: Tensor) -> Tensor:
-        return batch_first(self.patches(x))
+        batch, *grid, types, dim = ops.shape(x)
+        x = self._slots(ops.reshape(x, (batch, *grid, types * dim)), 1, -1)
+        return ops.reshape(
+            x, (math.prod(ops.shape(x)[:-1]), self.transforms(types), dim)
+        )
 
     def peers(self, grid: Sequence[int]) -> Callable[[Tensor, str], Tensor]:
         return functools.partial(self._over_peers, grid)
@@ -136,14 +149,7 @@ class Window(Geometry):
         """`[batch, *grid, types, dim]` to `[children, dim, batch * positions]`."""
         batch, *grid, types, dim = ops.shape(x)
         x = ops.reshape(x, (batch, *grid, types * dim))
-        x = ops.moveaxis(x, -1, 0)
-        for axis in reversed(range(self.rank)):
-            x = _pad(x, axis + 2, self.margins(axis))
-            reach, stride = self.reach(axis), self.strides[axis]
-            offsets = range(0, reach + 1, self.dilation_rate[axis])
-            x = ops.concatenate(
-                [_slice(x, axis + 2, at, reach - at, stride) for at in offsets]
-            )
+        x = self._slots(ops.moveaxis(x, -1, 0), 2, 0)
         rows = math.prod(ops.shape(x)[1:])
         return ops.reshape(x, (self.transforms(types), dim, rows))
 

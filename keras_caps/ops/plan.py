@@ -11,7 +11,7 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import batch_first, batch_last, cut_into_blocks
 from keras_caps.ops.geometry import Grid, Window
-from keras_caps.ops.transforms import Shifted, VoteFunction, linear_votes
+from keras_caps.ops.transforms import Linear, Shifted, VoteFunction, linear_votes
 from keras_caps.ops.votes import (
     FoldedVotes,
     GivenVotes,
@@ -32,6 +32,8 @@ MOST_BLOCKS_HELD = 10
 FEWEST_CHILDREN_IN_BLOCK = 16
 # Folding reorders the kernel, which a few examples do not pay for.
 SMALLEST_FOLDED_BATCH = 8
+# Up to this many examples, putting the batch last or in lanes costs more than it saves.
+FEW_EXAMPLES = 2
 # What to plan for while tracing a batch, or a grid's side, of unknown size.
 _USUAL_SIZE = 64
 
@@ -66,7 +68,7 @@ class Plan:
     Attributes:
         couplings: Add the couplings to the results.
         objective: Add the objective after them.
-        plain: Use no loop over blocks, which converters do not take.
+        plain: Hold the votes whole, in the public order. Converters take no loops.
     """
 
     algorithm: Algorithm
@@ -78,31 +80,28 @@ class Plan:
     def __call__(self, pose: Tensor, activation: Tensor, *tensors: Tensor) -> Tensors:
         weights, settings = self.wiring.split(tensors)
         transform, geometry = self.wiring.transform, self.wiring.geometry
-        if transform is None:
-            given = Children(self.wiring, pose, activation)
-            return self._results(
-                GivenVotes(given.votes, given.activation, given._peers), settings
-            )
+        children = Children(self.wiring, pose, activation, *weights)
+        entries = isinstance(geometry, Grid) and geometry.entries
+        # With one transform for all, the votes are one large product, or none at all.
+        is_one = weights and weights[0].shape[0] == 1 and not entries
+        is_one = is_one and not isinstance(geometry, Window)
+        if is_one and type(transform) is Linear and self.algorithm.pools:
+            _, (kernel,) = transform.prepared(weights)
+            pose, activation = geometry.capsules(pose, activation)
+            return self._results(SharedVotes(pose, activation, kernel), settings)
+        is_simple = self.plain or known(pose.shape[0]) <= FEW_EXAMPLES
+        if is_simple and self.algorithm.has_sound_reference and not self.objective:
+            return self.algorithm.reference(children, *settings)[: 2 + self.couplings]
+        if is_simple or is_one or transform is None:
+            given = GivenVotes(children.votes, children.activation, children._peers)
+            return self._results(given, settings)
+
         vote, prepared = transform.prepared(weights)
         if isinstance(geometry, Window):
             return self._convolution(
                 geometry, vote, pose, activation, prepared, settings
             )
-
         _, *grid, types, _ = ops.shape(pose)
-        entries = isinstance(geometry, Grid) and geometry.entries
-        if prepared[0].shape[0] == 1 and not entries:
-            if self.algorithm.pools and vote is linear_votes:
-                pose, activation = geometry.capsules(pose, activation)
-                return self._results(
-                    SharedVotes(pose, activation, prepared[0]), settings
-                )
-            # One large product, which no block would be.
-            made = Children(self.wiring, pose, activation, *weights)
-            return self._results(
-                GivenVotes(made.votes, made.activation, None), settings
-            )
-
         prepared = tuple(_repeated(w, math.prod(grid) * types) for w in prepared)
         if isinstance(geometry, Grid) and entries:
             shift = geometry.coordinates(grid, types, prepared[0].shape[-1], pose.dtype)
@@ -141,7 +140,7 @@ class Plan:
             known(pose.shape[0]), math.prod(grid) * children * parents * dim
         )
         tensors = *(_repeated(w, children) for w in weights), *settings
-        if size is None or self.plain:
+        if size is None:
             return windows(pose, activation, *tensors)
         batch, *grid, _ = ops.shape(activation)
         rows = batch * math.prod(window.output_grid(grid))
@@ -168,7 +167,7 @@ class Plan:
             and known(batch) >= SMALLEST_FOLDED_BATCH
         )
         size = None
-        if isinstance(children, int) and not self.plain and peers is None:
+        if isinstance(children, int) and peers is None:
             each = parents * (child_dim if folds else dim) * known(batch)
             size = _block_size(children, each, FEWEST_CHILDREN_IN_BLOCK)
         if folds:

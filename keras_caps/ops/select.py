@@ -15,7 +15,7 @@ from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import from_rows, to_rows
 from keras_caps.ops.geometry import Window
-from keras_caps.ops.plan import Plan, known
+from keras_caps.ops.plan import FEW_EXAMPLES, Plan, known
 from keras_caps.ops.vectors import widen
 
 PATHS = ("auto", "kernel", "portable", "reference")
@@ -24,6 +24,9 @@ PATH_VARIABLE = "KERAS_CAPS_PATH"
 LARGEST_KERNEL_DIM = 64
 # With fewer votes than this, the seconds that compiling takes are not won back.
 SMALLEST_COMPILED = 100_000
+# For an example or two, the multiplications from which they are, and from which a
+# kernel's empty lanes cost more than the framework's overheads.
+LARGE_FOR_FEW = 500_000
 
 
 class Options(NamedTuple):
@@ -45,26 +48,37 @@ class _Shape(NamedTuple):
     parents: object
     children: tuple
     dim: object
+    child_dim: int = 1
 
     @property
     def size(self) -> int:
         sizes = self.batch, *self.windows, self.parents, *self.children, self.dim
         return math.prod(map(known, sizes))
 
+    @property
+    def is_few(self) -> bool:
+        return known(self.batch) <= FEW_EXAMPLES
+
+    @property
+    def is_large(self) -> bool:
+        if self.is_few:
+            return self.size * self.child_dim >= LARGE_FOR_FEW
+        return self.size >= SMALLEST_COMPILED
+
 
 def _shape(wiring: Wiring, tensors: Tensors) -> _Shape:
     if wiring.transform is None:
         batch, *windows, parents, children, dim = tensors[0].shape
         return _Shape(batch, tuple(windows), parents, (children,), dim)
-    batch, *grid, types, _ = tensors[0].shape
+    batch, *grid, types, child_dim = tensors[0].shape
     parents, dim = wiring.transform.vote_shape([x.shape for x in tensors[2:]])
     if not isinstance(wiring.geometry, Window):
-        return _Shape(batch, (), parents, (*grid, types), dim)
+        return _Shape(batch, (), parents, (*grid, types), dim, child_dim)
     windows, children = (
         wiring.geometry.output_grid(grid),
         wiring.geometry.transforms(types),
     )
-    return _Shape(batch, windows, parents, (children,), dim)
+    return _Shape(batch, windows, parents, (children,), dim, child_dim)
 
 
 def wanted(path: str) -> str:
@@ -105,11 +119,21 @@ def _kernel_obstacle(
     return None
 
 
+def _kernel_loses(algorithm: Algorithm, wiring: Wiring, tensors: Tensors) -> bool:
+    if backend.on_accelerator():
+        return True
+    shape = _shape(wiring, tensors)
+    few = shape.is_few and algorithm.has_sound_reference
+    return few and backend.wins_on_few(tensors[0], shape.is_large)
+
+
 def choose(
     algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
 ) -> str:
     path = wanted(options.path)
-    if path == "kernel" or (path == "auto" and not backend.on_accelerator()):
+    if path == "kernel" or (
+        path == "auto" and not _kernel_loses(algorithm, wiring, tensors)
+    ):
         reason = _kernel_obstacle(algorithm, wiring, tensors, options)
         if reason is None:
             return "kernel"
@@ -148,7 +172,7 @@ def _in_framework(
     compiles_well: bool,
     options: Options,
 ) -> Function:
-    large, compile_it = shape.size >= SMALLEST_COMPILED, options.jit_compile is True
+    large, compile_it = shape.is_large, options.jit_compile is True
     if options.jit_compile == "auto":
         # JAX compiles the whole step anyway, and an eager call is seldom repeated
         # enough. XLA compiles for each shape: fine for batch sizes, not for lengths.

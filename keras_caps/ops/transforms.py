@@ -7,6 +7,7 @@ child, to votes `[children, parents, dim, batch]`.
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from keras import ops
 
@@ -51,19 +52,21 @@ class Shifted:
         return self.vote(pose, *weights[:-1]) + weights[-1][:, None, :, None]
 
 
+def _inverse_norms(kernel: Tensor) -> Tensor:
+    squared = ops.sum(ops.sum(kernel * kernel, axis=1, keepdims=True), 3, keepdims=True)
+    return inverse_root(squared)
+
+
 def unit_frobenius(kernel: Tensor) -> Tensor:
     """Divides the matrix of each child and parent by its Frobenius norm."""
-    squared = ops.sum(ops.sum(kernel * kernel, axis=1, keepdims=True), 3, keepdims=True)
-    return kernel * inverse_root(squared)
+    return kernel * _inverse_norms(kernel)
 
 
 def _times(pose: Tensor, kernel: Tensor) -> Tensor:
-    """`[batch, children, child_dim]` to `[batch, children, parents, size]`."""
-    rows, child_dim, parents, size = kernel.shape
-    if rows > 1:
-        return ops.einsum("bni,nipo->bnpo", pose, kernel)
-    flat = pose @ ops.reshape(kernel, (child_dim, parents * size))
-    return ops.reshape(flat, (*ops.shape(pose)[:2], parents, size))
+    """`[batch, children, child_dim]` to `[batch, parents, children, size]`."""
+    if kernel.shape[0] > 1:
+        return ops.einsum("bni,nipo->bpno", pose, kernel)
+    return ops.einsum("bni,ipo->bpno", pose, kernel[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Linear:
     """Its one weight is `[children, child_dim, parents, dim]`."""
 
     normalize: bool = False
+    is_linear: ClassVar[bool] = True
 
     def vote_shape(self, shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
         """The parents and the size of a vote, from the weights' shapes."""
@@ -84,7 +88,13 @@ class Linear:
 
     def votes(self, pose: Tensor, weights: Tensors) -> Tensor:
         """`[batch, children, child_dim]` to `[batch, parents, children, dim]`."""
-        return ops.swapaxes(_times(pose, *self.prepared(weights)[1]), 1, 2)
+        (kernel,), batch = weights, pose.shape[0]
+        if self.normalize and isinstance(batch, int) and batch < kernel.shape[1]:
+            # There are fewer votes than weights.
+            return _times(pose, kernel) * ops.transpose(
+                _inverse_norms(kernel), (1, 2, 0, 3)
+            )
+        return _times(pose, *self.prepared(weights)[1])
 
 
 class Matrix(Linear):
@@ -102,19 +112,32 @@ class Matrix(Linear):
         blocks = identity[:, None, None, :, None] * kernel[:, None, :, :, None]
         return vote, (ops.reshape(blocks, (rows, side**2, parents, side**2)),)
 
+    def votes(self, pose: Tensor, weights: Tensors) -> Tensor:
+        _, (kernel,) = super().prepared(weights)
+        rows, side, parents, _ = kernel.shape
+        batch, children, dim = ops.shape(pose)
+        if rows > 1:
+            pose = ops.reshape(pose, (batch, children, side, side))
+            votes = ops.einsum("bnrk,nkpc->bpnrc", pose, kernel)
+        else:
+            votes = _times(ops.reshape(pose, (batch, children * side, side)), kernel)
+        return ops.reshape(votes, (batch, parents, children, dim))
+
 
 class Residual(Linear):
     """Its weights are those of `residual_votes`. It has no norm to divide by."""
+
+    is_linear = False
 
     def prepared(self, weights: Tensors) -> tuple[VoteFunction, Tensors]:
         return residual_votes, weights
 
     def votes(self, pose: Tensor, weights: Tensors) -> Tensor:
         output_bias, output_kernel, hidden_bias, hidden_kernel, *learned = weights
-        hidden = ops.relu(_times(pose, hidden_kernel) + hidden_bias)
+        hidden = ops.relu(_times(pose, hidden_kernel) + ops.swapaxes(hidden_bias, 0, 1))
         if output_kernel.shape[0] > 1:
-            change = ops.einsum("bnph,npho->bnpo", hidden, output_kernel)
+            change = ops.einsum("bpnh,npho->bpno", hidden, output_kernel)
         else:
-            change = ops.einsum("bnph,pho->bnpo", hidden, output_kernel[0])
-        shortcut = _times(pose, *learned) if learned else ops.expand_dims(pose, 2)
-        return ops.swapaxes(shortcut + change + output_bias, 1, 2)
+            change = ops.einsum("bpnh,pho->bpno", hidden, output_kernel[0])
+        shortcut = _times(pose, *learned) if learned else ops.expand_dims(pose, 1)
+        return shortcut + change + ops.swapaxes(output_bias, 0, 1)

@@ -22,7 +22,7 @@ class Agglomerative(Algorithm):
     """It takes one tensor, from `temperatures`."""
 
     iterations: int
-    pools = True
+    pools = has_sound_reference = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)

@@ -9,10 +9,12 @@ from keras_caps.ops.vectors import direction_and_length, einsum
 
 def route(children: Children, temperatures: list[Tensor]) -> Tensors:
     votes = children.weighted_votes
-    pose = ops.zeros_like(ops.sum(votes, axis=2))  # [batch, parents, dim]
-    for alpha in temperatures:
-        couplings = children.softmax(einsum("bpnd,bpd->bpn", votes, pose / alpha))
+    logits = ops.zeros(ops.shape(votes)[:-1], votes.dtype)  # [batch, parents, children]
+    for alpha in [*temperatures[1:], None]:  # each is for the round after
+        couplings = children.softmax(logits)
         total = einsum("bpn,bpnd->bpd", couplings, votes)
         pose, length = direction_and_length(total, axis=-1)
+        if alpha is not None:
+            logits = einsum("bpnd,bpd->bpn", votes, pose / alpha)
     activation = length / (1 + ops.max(length, axis=1, keepdims=True))
     return pose, ops.squeeze(activation, -1), couplings

@@ -14,7 +14,7 @@ from keras_caps.ops.votes import Routed, Votes
 class Dynamic(Algorithm):
     iterations: int
     kl_weight: float
-    pools = True
+    pools = has_sound_reference = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)

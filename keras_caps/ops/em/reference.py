@@ -22,7 +22,7 @@ def route(
 ) -> Tensors:
     votes = children.votes
     dim = ops.cast(ops.shape(votes)[-1], votes.dtype)
-    logits = ops.zeros_like(ops.sum(votes, axis=-1))  # [batch, parents, children]
+    logits = ops.zeros(ops.shape(votes)[:-1], votes.dtype)  # [batch, parents, children]
     for iteration, sharpness in enumerate(lambdas):
         couplings = children.softmax(logits)
         shares = couplings * ops.expand_dims(children.activation, 1)
@@ -35,6 +35,8 @@ def route(
         if iteration == 0:
             divisor = dim * (1 + weight) if normalize_cost else 1.0
         logit = sharpness * (beta_a - weight * (dim * beta_u + log_sigma) / divisor)
-        distance = einsum("bpnd,bpd->bpn", squares, 0.5 / variance)
-        logits = ops.expand_dims(ops.log_sigmoid(logit) - log_sigma, -1) - distance
+        if iteration < len(lambdas) - 1:
+            distance = einsum("bpnd,bpd->bpn", squares, 0.5 / variance)
+            prior = ops.log_sigmoid(logit) - log_sigma
+            logits = ops.expand_dims(prior, -1) - distance
     return mean, ops.sigmoid(logit), couplings

@@ -29,7 +29,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(
 
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "keras_caps")
+    return Path(os.environ.get("KERAS_CAPS_CACHE") or Path(home, "keras_caps"))
 
 
 def _machine() -> llvm.TargetMachine:

@@ -1,0 +1,236 @@
+"""Which path a layer takes, and the one way to extend `Routing`."""
+
+import dataclasses
+import subprocess
+import sys
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_caps as kc
+from keras_caps import backend
+from keras_caps.ops.fused import call
+from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
+from tests.layers import cases, checks
+from tests.layers.cases import CASES, packed
+
+INPUTS = CASES["em"].inputs(8)
+ROUTINGS = ["spectral", "em", "dynamic", "agglomerative"]
+every_routing = pytest.mark.parametrize("name", ROUTINGS)
+
+
+@pytest.fixture
+def stages():
+    """The names of the kernels that have run."""
+    with mock.patch.object(call, "launch", wraps=call.launch) as launch:
+        yield lambda: [type(c.args[0]).__name__ for c in launch.call_args_list]
+
+
+@pytest.mark.parametrize("name", ["spectral", "class-em", "conv1d-dynamic"])
+def test_plain_fit_and_predict_run_the_kernels(name, stages):
+    model, layer = CASES[name].model()
+    inputs = CASES[name].inputs(8)
+    targets = model.predict(inputs, verbose=0)
+    assert stages() == ["Forward"]
+    model.compile("sgd", ["mse", "mse"], steps_per_execution=2)
+    model.fit(inputs, list(targets), batch_size=4, verbose=0)
+    assert stages()[1:] == ["Forward", "Backward", "Pull"] * 2
+    assert getattr(layer, "routing", layer).path_taken == "kernel"
+
+
+@pytest.mark.parametrize("path", ["portable", "reference"])
+def test_a_path_can_be_forced_by_argument_or_variable(path, stages, monkeypatch):
+    layer = cases.dynamic(compute_path=path)
+    assert layer.path_taken is None
+    layer = type(layer).from_config(layer.get_config())
+    layer(INPUTS)
+    monkeypatch.setenv("KERAS_CAPS_PATH", path)
+    other = cases.dynamic()
+    other(INPUTS)
+    assert [layer.path_taken, other.path_taken, stages()] == [path, path, []]
+
+
+@pytest.mark.parametrize(
+    "make, reason",
+    [
+        (cases.of(kc.SpectralCapsule, 2, 65), "up to 64"),
+        (cases.of(cases.spectral, solver="svd"), "has no kernel"),
+        (cases.of(cases.MeanRouting, 3, 4), "has no kernel"),
+        *[(cases.of(cases.em, dtype="float64"), "float32")] * (BACKEND != "jax"),
+    ],
+)
+def test_where_no_kernel_fits_another_path_runs_or_forcing_says_why(make, reason):
+    layer = make()
+    assert_finite(layer(INPUTS))
+    assert layer.path_taken != "kernel"
+    with pytest.raises(ValueError, match=reason):
+        make(compute_path="kernel")(INPUTS)
+
+
+def test_the_largest_capsules_run_on_the_kernel():
+    votes = np.float32(np.random.default_rng(0).normal(size=(3, 2, 70, 64)) + 0.3)
+    results = [
+        kc.ops.spectral_routing(votes, compute_path=p) for p in ("kernel", "reference")
+    ]
+    assert_all_close(*results)
+
+
+def test_a_wrong_path_is_named(monkeypatch):
+    with pytest.raises(ValueError, match="compute_path='fast'"):
+        cases.em(compute_path="fast")
+    monkeypatch.setenv("KERAS_CAPS_PATH", "fast")
+    with pytest.raises(ValueError, match="KERAS_CAPS_PATH='fast'"):
+        cases.em()(INPUTS)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+def test_a_graph_holds_no_callback_xla_call_or_loop(path):
+    import tensorflow as tf
+
+    layer = kc.DynamicRouting(10, 16, compute_path=path)
+    layer.build((None, 600, 8))
+    traced = tf.function(layer).get_concrete_function(tf.TensorSpec((None, 600, 8)))
+    text = str(traced.graph.as_graph_def())
+    assert "Einsum" in text
+    assert not any(word in text for word in ("PyFunc", "_XlaMustCompile", "While"))
+
+
+@every_routing
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+def test_an_empty_batch_gives_an_empty_result(name, path):
+    routing = getattr(cases, name)(compute_path=path)
+    shapes = [y.shape for y in arrays(routing(np.ones((0, 6, 4), "float32")))]
+    assert shapes == [(0, 3, 4), (0, 3)]
+
+
+def test_an_empty_batch_passes_the_wrappers_and_the_ops():
+    for name in ("conv2d-em", "class-em"):
+        model, layer = CASES[name].model()
+        shapes = [y.shape for y in arrays(layer(CASES[name].inputs(0)))]
+        assert shapes == [(0, *y.shape[1:]) for y in model.outputs]
+    assert arrays(kc.ops.dynamic_routing(np.ones((0, 3, 5, 4))))[0].shape == (0, 3, 4)
+
+
+@pytest.mark.parametrize("name", [*ROUTINGS, "spectral-svd"])
+@pytest.mark.parametrize("path", ["auto", "portable"])
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_a_non_finite_vote_gives_nan_in_its_own_example_alone(name, path, bad):
+    _, layer = CASES[name].model(compute_path=path)
+    pose, activation = CASES[name].inputs(19)
+    outputs, _, gradients = checks.differentiate(layer, [pose, activation])
+    pose[17, 0, 0] = bad
+    spoiled, _, of_spoiled = checks.differentiate(layer, [pose, activation])
+    assert all(np.isnan(y[17]).all() for y in spoiled[:2])
+    others = np.arange(19) != 17
+    for a, b in zip(spoiled + of_spoiled[:2], outputs + gradients[:2], strict=True):
+        np.testing.assert_array_equal(a[others], b[others])
+
+
+@pytest.mark.parametrize("name", ["spectral", "em", "dynamic", "agglomerative"])
+@pytest.mark.parametrize("batch", [2, 8])
+def test_the_portable_path_is_finite_at_extremes(name, batch):
+    _, layer = CASES[name].model(compute_path="portable")
+    pose, activation = CASES[name].inputs(batch)
+    activation[0] = 0
+    for scale in (0, 1e-6, 1e4):
+        assert_finite(checks.differentiate(layer, [pose * scale, activation]))
+
+
+@pytest.mark.parametrize("transform", [kc.LinearTransform, kc.MatrixTransform])
+def test_an_activity_regularizer_adds_its_loss_and_changes_no_output(transform):
+    plain, regularized = (
+        cases.agglomerative(transform=transform(3, 4, **options))
+        for options in ({}, {"activity_regularizer": keras.regularizers.L2(0.1)})
+    )
+    plain(INPUTS), regularized(INPUTS)
+    regularized.set_weights(plain.get_weights())
+    assert_all_close(regularized(INPUTS), plain(INPUTS))
+    assert sum(arrays(regularized.losses)) > 0
+
+
+def test_route_takes_effect_below_a_built_in_layer():
+    class Mine(kc.DynamicRouting):
+        route = cases.MeanRouting.route
+
+    mine, mean = Mine(3, 4), cases.MeanRouting(3, 4)
+    mine(INPUTS), mean(INPUTS)
+    mine.set_weights(mean.get_weights())
+    assert_all_close(mine(INPUTS), mean(INPUTS))
+    with pytest.raises(ValueError, match="to give couplings"):
+        Mine(3, 4, return_couplings=True)(INPUTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Nearest(kc.ops.Algorithm):
+    """Only a reference, which reads the children's poses."""
+
+    def reference(self, children, sharpness):
+        logits = ops.einsum("bpnd,bnd->bpn", children.votes, children.pose)
+        couplings = children.softmax(sharpness * logits)
+        pose = ops.einsum("bpn,bpnd->bpd", couplings, children.weighted_votes)
+        return pose, ops.sigmoid(ops.sum(pose, axis=-1)), couplings
+
+
+class NearestRouting(kc.Routing):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.return_couplings, self.flags = True, []
+
+    def make_parents(self, children, training):
+        self.flags.append(training)
+        return self.run(Nearest(), children, 0.5, training=training)
+
+
+@pytest.mark.parametrize("own_transform", [False, True])
+def test_a_new_algorithm_needs_only_its_reference(own_transform):
+    transform = cases.ScaledCopies(3) if own_transform else "linear"
+    routing = NearestRouting(3, 4, transform=transform, recompute=True)
+    layer, inputs = kc.ConvCapsule1D(routing, 2), CASES["conv1d-dynamic"].inputs()
+    couplings = arrays(layer(packed(inputs), training=True))[2]
+    assert [routing.flags, routing.path_taken] == [[True], "reference"]
+    # A position is the second of one window and the first of the next.
+    shared = couplings[:, :-1, :, 3:].sum(axis=2) + couplings[:, 1:, :, :3].sum(axis=2)
+    np.testing.assert_allclose(shared, 1, atol=1e-5)
+    assert all(np.any(g != 0) for g in checks.differentiate(layer, inputs)[2])
+
+
+def product_precisions(function, x):
+    """For each matrix product of the function and its gradient, whether it is full."""
+    if BACKEND == "jax":
+        import jax
+
+        lowered = jax.jit(jax.grad(lambda x: function(x)[0].sum())).lower(x).as_text()
+        return ["HIGHEST" in x for x in lowered.splitlines() if "dot_general" in x]
+    import tensorflow as tf
+
+    traced = tf.function(lambda x: tf.gradients(function(x)[0], x))
+    found = traced.get_concrete_function(x).graph.get_operations()
+    products = [op for op in found if "MatMul" in op.type or op.type == "Einsum"]
+    return [op.outputs[0].dtype == tf.float64 for op in products]
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="its default is full precision")
+@every_routing
+@pytest.mark.parametrize("batch", [1, 8])
+def test_on_a_gpu_the_routing_has_no_rounded_product(name, batch, monkeypatch):
+    monkeypatch.setattr(backend._chosen(), "on_accelerator", lambda: True)
+    layer, votes = getattr(cases, name)(), ops.ones((batch, 3, 12, 4))
+    found = product_precisions(lambda x: layer((x, ops.ones((batch, 12)))), votes)
+    assert layer.path_taken == "portable"
+    # With the batch last, the others multiply and add, and use no matrix unit.
+    assert all(found) and (found or (batch > 1 and name != "spectral"))
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="once is enough")
+def test_another_backend_is_told_which_there_are():
+    script = (
+        "import os; os.environ['KERAS_BACKEND'] = 'numpy'\n"
+        "import numpy, keras_caps; keras_caps.DynamicRouting(3, 4)(numpy.ones((2, 6, 4)))"
+    )
+    pytest.importorskip("jax")  # which Keras's NumPy backend imports
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert b"('tensorflow', 'jax', 'torch')" in finished.stderr
