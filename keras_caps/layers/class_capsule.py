@@ -1,13 +1,19 @@
 import math
+import warnings
 from typing import Any
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
+from keras_caps.layers.dynamic_routing import DynamicRouting
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.wrapper import Wrapper
 from keras_caps.ops import checks
 from keras_caps.ops.geometry import Grid
+
+# With more children for each parent, the sum of their coordinates alone is squashed
+# to about 0.95.
+_MOST_SUMMED = 15
 
 
 @saveable
@@ -21,7 +27,8 @@ class ClassCapsule(Wrapper):
         routing: A routing layer, which sets the number of parents and their size.
         coordinate_addition: Add each child's position, `(index + 0.5) / size` along
             each axis, to its votes: to the top of the last column of a matrix pose,
-            and otherwise to the first entries.
+            and otherwise to the first entries. Turn it off for dynamic routing on a
+            large grid, where the sum of the coordinates saturates every parent.
 
     Input shape:
         Capsules `[batch, *grid, types, dim]` and `[batch, *grid, types]`.
@@ -65,14 +72,24 @@ class ClassCapsule(Wrapper):
             return Grid(tuple((axis + 1) * side - 1 for axis in entries))
         return Grid(tuple(entries))
 
-    def _reuse(self, grid: list) -> float:
-        return 1 if None in grid else math.prod(grid)
+    def _describe(self, grid: list) -> None:
+        self.routing.positions = 1 if None in grid else math.prod(grid)
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        rank = len(self._pose_shape(input_shape)) - 3
+        _, *grid, types, _ = self._pose_shape(input_shape)
+        rank, routing = len(grid), self.routing
         if any(x >= self.routing.capsule_dim for x in self._geometry(rank).entries):
             raise ValueError(
                 f"Coordinate addition expects a pose with room for {rank} "
                 f"coordinates. Received: capsule_dim={self.routing.capsule_dim}"
+            )
+        each = routing.positions * types / routing.num_capsules
+        is_summed = self.coordinate_addition and isinstance(routing, DynamicRouting)
+        if is_summed and each > _MOST_SUMMED:
+            warnings.warn(
+                f"{self.name!r} adds coordinates to {each:.0f} votes for each parent, "
+                "and dynamic routing sums them, so every activation starts near 1 and "
+                "learns slowly. Pass `coordinate_addition=False`.",
+                stacklevel=2,
             )

@@ -38,8 +38,8 @@ class _ConvCapsule(Wrapper, Windowed):
     def _geometry(self, rank: int) -> Window:
         return self._window
 
-    def _reuse(self, grid: list) -> float:
-        return 1
+    def _describe(self, grid: list) -> None:
+        self.routing.window = self._window
 
 
 @saveable

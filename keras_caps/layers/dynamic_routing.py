@@ -37,6 +37,8 @@ class DynamicRouting(IterativeRouting):
     """
 
     _arguments = (*IterativeRouting._arguments, "kl_weight")
+    # Votes that cancel would have to be so long that they saturate the couplings.
+    starts_smooth = True
 
     def __init__(
         self,
@@ -63,5 +65,13 @@ class DynamicRouting(IterativeRouting):
         if children is None:
             return 1.0
         gain = self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))
+        if self.window:
+            # A child is spread over its windows, and the offsets' votes add up. With a
+            # gain of 3 in all, lengths settle near 0.6 however deep the stack is.
+            sizes = self.window.kernel_size
+            windows = math.prod(
+                max(k / s, 1) for k, s in zip(sizes, self.window.strides, strict=True)
+            )
+            return 3 * gain * windows / math.sqrt(math.prod(sizes))
         # With few children, larger votes would saturate the couplings instead.
         return min(gain, 1.0)

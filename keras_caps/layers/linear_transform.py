@@ -1,4 +1,4 @@
-from keras_caps.layers.base import normal, saveable
+from keras_caps.layers.base import saveable
 from keras_caps.layers.transform import Transform
 from keras_caps.ops.transforms import Linear
 
@@ -35,6 +35,4 @@ class LinearTransform(Transform):
 
     def _build(self, children: int, child_dim: int) -> None:
         shape = children, child_dim, self.num_capsules, self.capsule_dim
-        self.kernel = self._add_matrices(
-            "kernel", shape, 1, normal(self._gain**2 / child_dim)
-        )
+        self.kernel = self._add_matrices("kernel", shape, 1, self._starting(child_dim))

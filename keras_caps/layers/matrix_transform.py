@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from keras_caps.layers.base import normal, saveable
+from keras_caps.layers.base import saveable
 from keras_caps.layers.transform import Transform
 from keras_caps.ops.transforms import Matrix
 
@@ -50,6 +50,4 @@ class MatrixTransform(Transform):
                 f" Received: children of dim {child_dim}"
             )
         shape = children, self._side, self.num_capsules, self._side
-        self.kernel = self._add_matrices(
-            "kernel", shape, 1, normal(self._gain**2 / self._side)
-        )
+        self.kernel = self._add_matrices("kernel", shape, 1, self._starting(self._side))

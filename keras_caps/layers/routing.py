@@ -1,5 +1,6 @@
 """What the routing layers share, and the base class for new ones."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from keras_caps.layers.transform import Transform
 from keras_caps.ops import Algorithm, Children, checks, select
 from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.axes import from_rows
-from keras_caps.ops.geometry import Geometry
+from keras_caps.ops.geometry import Geometry, Window
 
 _TRANSFORMS = {
     "residual": ResidualTransform,
@@ -57,7 +58,10 @@ class Routing(CapsuleLayer):
     Attributes:
         normalizes_transform: A subclass sets it to have each linear or matrix
             transform divided by its Frobenius norm.
-        reuse: How many times over each child counts for `vote_gain`. A wrapper sets it.
+        starts_smooth: A subclass sets it to have such transforms start the same at
+            every offset of a convolution's window.
+        positions: How many children share each transform, in a `ClassCapsule`.
+        window: The geometry of the convolution that it is in, if it is in one.
 
     Input shape:
         Capsules `[batch, children, child_dim]` and `[batch, children]`; or a lone
@@ -85,7 +89,7 @@ class Routing(CapsuleLayer):
         "jit_compile",
         "recompute",
     )
-    normalizes_transform = False
+    normalizes_transform = starts_smooth = False
 
     def __init__(
         self,
@@ -119,7 +123,8 @@ class Routing(CapsuleLayer):
         if scope := self._remat_mode:
             self.recompute |= scope.mode == "full" or self.name in scope.layer_names
         self.return_couplings = False
-        self.reuse: float = 1
+        self.positions = 1
+        self.window: Window | None = None
         self._path_taken: str | None = None
         # While set, it is shown the couplings, which the model need not return.
         self._observer: Callable[[Tensor], None] | None = None
@@ -255,8 +260,10 @@ class Routing(CapsuleLayer):
         shapes = (batch, children, child_dim), (batch, children)
         if isinstance(transform, Transform) and not transform.built:
             transform._gain = self.vote_gain(
-                children and children * self.reuse, child_dim
+                children and children * self.positions, child_dim
             )
+            if self.window and self.starts_smooth:
+                transform._repeats = math.prod(self.window.kernel_size)
             transform.build(shapes)
         assert transform is not None
         made = transform.compute_output_spec if transform.built else transform

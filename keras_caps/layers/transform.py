@@ -1,11 +1,13 @@
 """What the built-in transforms share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from keras import ops
 
 from keras_caps.backend import Tensors
 from keras_caps.layers import capsules
-from keras_caps.layers.base import CapsuleLayer
+from keras_caps.layers.base import CapsuleLayer, normal
 from keras_caps.ops import checks
 from keras_caps.ops.transforms import Linear
 
@@ -36,6 +38,8 @@ class Transform(CapsuleLayer):
         )
         # The routing layer that owns this one may want larger or smaller votes.
         self._gain = 1.0
+        # It may also want the first children's matrices repeated for the others.
+        self._repeats = 1
 
     def build(self, input_shape: Any) -> None:
         (_, children, child_dim), _ = capsules.check_capsules(self, input_shape, 0)
@@ -50,6 +54,16 @@ class Transform(CapsuleLayer):
 
     def _build(self, children: int, child_dim: int) -> None:
         raise NotImplementedError
+
+    def _starting(self, rows: int) -> Callable:
+        """The default initialiser of matrices with so many rows."""
+        draw = normal(self._gain**2 / rows)
+        if self.shared or self._repeats == 1:
+            return draw
+        return lambda shape, dtype: ops.tile(
+            draw((shape[0] // self._repeats, *shape[1:]), dtype),
+            (self._repeats, 1, 1, 1),
+        )
 
     def _own_weights(self) -> Sequence[Any]:
         return (self.kernel,)

@@ -32,14 +32,14 @@ class Wrapper(CapsuleLayer):
     def _geometry(self, rank: int) -> Geometry:
         raise NotImplementedError
 
-    def _reuse(self, grid: list) -> float:
-        """See `Routing.reuse`."""
+    def _describe(self, grid: list) -> None:
+        """Tells the routing, before it is built, what its initial scale depends on."""
         raise NotImplementedError
 
     def build(self, input_shape: Any) -> None:
         _, *grid, types, dim = self._pose_shape(input_shape)
         if not self.routing.built:
-            self.routing.reuse = self._reuse(grid)
+            self._describe(grid)
             self.routing.build((None, self._geometry(len(grid)).transforms(types), dim))
 
     def call(

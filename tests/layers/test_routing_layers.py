@@ -295,3 +295,27 @@ def test_a_built_layer_refuses_another_number_of_children():
     layer(np.ones((1, 5, 4)))
     with pytest.raises(ValueError, match=r"built for \[children, dim\] = \[5, 4\]"):
         layer(np.ones((1, 1, 4)))
+
+
+def squashed_grid(side):
+    keras.utils.set_random_seed(0)
+    features = np.float32(np.random.default_rng(0).normal(size=(3, side, side, 8)))
+    return kc.PrimaryConvCapsule2D(4, 8, activation="squash")(features)
+
+
+@pytest.mark.parametrize("size, iterations", [(3, 3), (3, 1), (1, 3)])
+def test_dynamic_convolutions_neither_fade_nor_saturate(size, iterations):
+    capsules = squashed_grid(12)
+    for _ in range(8):
+        routing = kc.DynamicRouting(4, 8, iterations=iterations)
+        capsules = kc.ConvCapsule2D(routing, size, padding="same")(capsules)
+        assert 0.2 < arrays(capsules[1])[0].mean() < 0.9
+
+
+def test_coordinates_that_would_saturate_dynamic_routing_are_told(recwarn):
+    capsules = squashed_grid(12)
+    layer = kc.ClassCapsule(kc.DynamicRouting(10, 16), coordinate_addition=False)
+    assert 0.2 < arrays(layer(capsules)[1])[0].mean() < 0.9
+    assert not [w for w in recwarn if "coordinates" in str(w.message)]
+    with pytest.warns(UserWarning, match="coordinate_addition=False"):
+        kc.ClassCapsule(kc.DynamicRouting(10, 16))(capsules)
