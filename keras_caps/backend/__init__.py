@@ -4,7 +4,8 @@ The names of the file that Keras has chosen are names of this package:
 
 - `on_accelerator()` and `thread_count()`.
 - `in_graph()`: whether this is traced into a graph that no compiler sees whole, and
-  that may be saved. Only such a backend has `swapped` and `assert_all`.
+  that may be saved. Only such a backend has `swapped`, `assert_all` and
+  `quantises_activations`.
 - `has_values(x)`: whether the tensor's numbers can be read now.
 - `precisely(product, a, b)`: a matrix product that no GPU rounds to TensorFloat-32.
 - `compiled(function)`, for a pure and hashable function.

@@ -6,6 +6,7 @@ implementation of the same interface, and Grappler swaps it in when the graph ru
 """
 
 import functools
+import traceback
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,15 @@ def has_values(x: Tensor) -> bool:
 def assert_all(valid: Tensor, message: str, values: Tensor) -> None:
     wrong = tf.gather_nd(values, tf.where(~valid))
     tf.debugging.Assert(tf.reduce_all(valid), [message, wrong])
+
+
+def quantises_activations() -> bool:
+    """Whether `model.export` traces for that. A miss only loses an explanation."""
+    return any(
+        frame.f_globals.get("__name__") == "keras.src.export.litert"
+        and frame.f_locals.get("kwargs", {}).get("representative_dataset") is not None
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:

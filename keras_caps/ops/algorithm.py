@@ -117,6 +117,8 @@ class Algorithm:
     # Whether `reference` is finite wherever `portable` is, and exports. It then stands
     # in where the batch is too small to be the last axis, and in an export.
     has_sound_reference = False
+    # Whether it is known to fail outright on activations of eight bits.
+    fails_in_int8 = False
 
     @property
     def compiles_well(self) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import math
 import os
+import warnings
 from typing import NamedTuple
 
 import keras
@@ -188,6 +189,17 @@ def _in_framework(
     return backend.compiled(fast) if compile_it else fast
 
 
+def _check_quantising(algorithm: Algorithm) -> None:
+    message = (
+        f"{type(algorithm).__name__} routing gives wrong scores on activations of eight "
+        "bits, since it divides by small lengths and sharpens their errors. Export "
+        "without `representative_dataset`, which quantises the weights alone."
+    )
+    if algorithm.fails_in_int8:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=2)
+
+
 def run(
     algorithm: Algorithm, options: Options, children: Children, *settings: Tensor
 ) -> tuple[Tensors, str]:
@@ -203,6 +215,8 @@ def run(
         results, path = run(algorithm, options, Children(wiring, *padded), *settings)
         return tuple(x[:0] for x in results), path
 
+    if backend.in_graph() and backend.quantises_activations():
+        _check_quantising(algorithm)
     path = choose(algorithm, wiring, (*tensors, *settings), options)
     if path == "reference":
         fast: Function = _Reference(algorithm, wiring, len(tensors), options.couplings)

@@ -1,7 +1,9 @@
 """Exported files run in their own runtimes, with the outputs of the model."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -70,3 +72,49 @@ def test_export(name, form, tmp_path):
     with pytest.raises(Exception, match="Svd") if unsupported else nullcontext():
         model.export(path, format=form, verbose=False)
         assert_all_close([np.asarray(y) for y in run(path, inputs)], expected, 1e-3)
+
+
+def masked_model(name):
+    pytest.importorskip("ai_edge_litert")
+    keras.utils.set_random_seed(0)
+    embedding = keras.layers.Embedding(100, 16, "random_normal", mask_zero=True)
+    routing = kc.layers.ROUTINGS[name](5, 16, share_transform=True)
+    layers = [embedding, routing, kc.CapsulePose()]
+    return keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+
+
+TOKENS = np.int32([[7, 3, 9, 0, 0], [1, 2, 3, 4, 5]])
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+def test_a_masked_model_of_any_length_runs_on_built_in_ops(name, tmp_path):
+    model, path = masked_model(name), str(tmp_path / "model.tflite")
+    expected = model(TOKENS)
+    model.export(path, format="litert", verbose=False)
+    assert b"Flex" not in Path(path).read_bytes()
+    assert_all_close(run_litert(path, [TOKENS]), expected, 1e-3)
+    assert_all_close(run_litert(path, [TOKENS[:1, :3]]), expected[:1], 1e-3)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+def test_quantised_weights_are_close_and_quantised_activations_explained(
+    name, tmp_path
+):
+    import tensorflow as tf
+
+    pytest.importorskip("ai_edge_litert")
+    options = {"temperature": 1.0} if name == "agglomerative" else {}
+    case = Case(of(kc.layers.ROUTINGS[name], 4, 8, **options), [(32, 8)], None)
+    (model, _), (poses,) = case.model(), case.inputs()
+    poses += 1  # Some agreement, since a near tie turns a spectral pose at a touch.
+    expected, path = model(poses), str(tmp_path / "model.tflite")
+    options = {"optimizations": [tf.lite.Optimize.DEFAULT], "verbose": False}
+    model.export(path, format="litert", **options)
+    assert_all_close(run_litert(path, [poses])[1], expected[1], 0.05)
+    advice = "without `representative_dataset`"
+    warned = pytest.warns(UserWarning, match=advice)
+    with warned if name == "dynamic" else pytest.raises(ValueError, match=advice):
+        options["representative_dataset"] = lambda: ([x[None]] for x in poses)
+        model.export(path, format="litert", **options)

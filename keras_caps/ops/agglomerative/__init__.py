@@ -22,7 +22,7 @@ class Agglomerative(Algorithm):
     """It takes one tensor, from `temperatures`."""
 
     iterations: int
-    pools = has_sound_reference = True
+    pools = has_sound_reference = fails_in_int8 = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)

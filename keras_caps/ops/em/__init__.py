@@ -23,7 +23,7 @@ class ExpectationMaximisation(Algorithm):
     inverse_temperature: float
     normalize_cost: bool
     variance_floor: float
-    has_sound_reference = True
+    has_sound_reference = fails_in_int8 = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)

@@ -17,6 +17,7 @@ class Spectral(Algorithm):
     """In place of an activation it gives `s1^2 / sum(s^2)`."""
 
     solver: str
+    fails_in_int8 = True
 
     def __post_init__(self) -> None:
         checks.one_of("solver", self.solver, SOLVERS)
