@@ -73,7 +73,7 @@ class Setting:
         return next(own, self.default)
 
 
-class Algorithm:
+class Registered:
     """A routing: its layer as `"module:Class"`, and its settings at their defaults.
 
     A setting is passed to the layer as the keyword of the same name.
@@ -106,13 +106,13 @@ ETA_END = Setting("eta_end", None, POSITIVE, "its final value", Between(5, 40, 2
 # The registry. A line here gives a routing its flags, its search space and its place
 # in `keras_caps.layers.ROUTINGS` and in every job.
 ALGORITHMS = {
-    "spectral": Algorithm("keras_caps.layers.spectral_capsule:SpectralCapsule",
-                          ETA_START, ETA_END, transform="residual"),
-    "em": Algorithm("keras_caps.layers.em_routing:EMRouting",
-                    ITERATIONS(3), transform="residual"),
-    "dynamic": Algorithm("keras_caps.layers.dynamic_routing:DynamicRouting",
-                         ITERATIONS(3), KL_WEIGHT),
-    "agglomerative": Algorithm(
+    "spectral": Registered("keras_caps.layers.spectral_capsule:SpectralCapsule",
+                           ETA_START, ETA_END, transform="residual"),
+    "em": Registered("keras_caps.layers.em_routing:EMRouting",
+                     ITERATIONS(3), transform="residual"),
+    "dynamic": Registered("keras_caps.layers.dynamic_routing:DynamicRouting",
+                          ITERATIONS(3), KL_WEIGHT),
+    "agglomerative": Registered(
         "keras_caps.layers.agglomerative_routing:AgglomerativeRouting",
         ITERATIONS(5), TEMPERATURE, TEMPERATURE_START, COOLING),
 }

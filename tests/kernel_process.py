@@ -56,7 +56,7 @@ def main():
     report["compiled"], report["threads"] = len(compiled), threading.active_count()
 
     if "fork" in sys.argv:
-        # TensorFlow itself does not survive a fork, so the child calls the kernel alone.
+        # TensorFlow itself does not survive a fork, so the child calls only a kernel.
         from keras_caps.ops.algorithm import Wiring
         from keras_caps.ops.fused.call import Fused
         from keras_caps.ops.spectral import Spectral

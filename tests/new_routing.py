@@ -9,13 +9,13 @@ import types
 from pathlib import Path
 
 LINE = """
-    "mean": Algorithm("__main__:MeanRouting", ITERATIONS(1),
-                      Setting("gain", 2.0, POSITIVE, "of the mean", Between(3, 9))),
+    "mean": Registered("__main__:MeanRouting", ITERATIONS(1),
+                       Setting("gain", 2.0, POSITIVE, "of the mean", Between(3, 9))),
 """
 SETTING = 'Setting("novelty", 7, COUNT, "a later setting", (7, 8)),'
 
 source = (Path(__file__).parents[1] / "keras_caps" / "settings.py").read_text()
-source = source.replace('    "em": Algorithm(', LINE + '    "em": Algorithm(')
+source = source.replace('    "em": Registered(', LINE + '    "em": Registered(')
 source = source.replace('Setting("loss",', SETTING + 'Setting("loss",')
 sys.modules["keras_caps.settings"] = types.ModuleType("keras_caps.settings")
 exec(source, vars(sys.modules["keras_caps.settings"]))

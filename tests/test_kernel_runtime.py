@@ -1,4 +1,4 @@
-"""What the kernels ask of a machine: no compiler, no home folder, no thread to spare."""
+"""What the kernels ask of a machine: no compiler, no home folder, no spare thread."""
 
 import json
 import os

@@ -73,7 +73,7 @@ class ClassCapsule(Wrapper):
         return Grid(tuple(entries))
 
     def _describe(self, grid: list) -> None:
-        self.routing.positions = 1 if None in grid else math.prod(grid)
+        self.routing.grid_positions = 1 if None in grid else math.prod(grid)
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -84,7 +84,7 @@ class ClassCapsule(Wrapper):
                 f"Coordinate addition expects a pose with room for {rank} "
                 f"coordinates. Received: capsule_dim={self.routing.capsule_dim}"
             )
-        each = routing.positions * types / routing.num_capsules
+        each = routing.grid_positions * types / routing.num_capsules
         is_summed = self.coordinate_addition and isinstance(routing, DynamicRouting)
         if is_summed and each > _MOST_SUMMED:
             warnings.warn(

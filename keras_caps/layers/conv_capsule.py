@@ -39,7 +39,7 @@ class _ConvCapsule(Wrapper, Windowed):
         return self._window
 
     def _describe(self, grid: list) -> None:
-        self.routing.window = self._window
+        self.routing.conv_window = self._window
 
 
 @saveable

@@ -65,12 +65,13 @@ class DynamicRouting(IterativeRouting):
         if children is None:
             return 1.0
         gain = self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))
-        if self.window:
+        if self.conv_window:
             # A child is spread over its windows, and the offsets' votes add up. With a
             # gain of 3 in all, lengths settle near 0.6 however deep the stack is.
-            sizes = self.window.kernel_size
+            sizes = self.conv_window.kernel_size
             windows = math.prod(
-                max(k / s, 1) for k, s in zip(sizes, self.window.strides, strict=True)
+                max(k / s, 1)
+                for k, s in zip(sizes, self.conv_window.strides, strict=True)
             )
             return 3 * gain * windows / math.sqrt(math.prod(sizes))
         # With few children, larger votes would saturate the couplings instead.

@@ -60,8 +60,8 @@ class Routing(CapsuleLayer):
             transform divided by its Frobenius norm.
         starts_smooth: A subclass sets it to have such transforms start the same at
             every offset of a convolution's window.
-        positions: How many children share each transform, in a `ClassCapsule`.
-        window: The geometry of the convolution that it is in, if it is in one.
+        grid_positions: How many children share each transform, in a `ClassCapsule`.
+        conv_window: The geometry of the convolution that it is in, if it is in one.
 
     Input shape:
         Capsules `[batch, children, child_dim]` and `[batch, children]`; or a lone
@@ -123,8 +123,8 @@ class Routing(CapsuleLayer):
         if scope := self._remat_mode:
             self.recompute |= scope.mode == "full" or self.name in scope.layer_names
         self.return_couplings = False
-        self.positions = 1
-        self.window: Window | None = None
+        self.grid_positions = 1
+        self.conv_window: Window | None = None
         self._path_taken: str | None = None
         # While set, it is shown the couplings, which the model need not return.
         self._observer: Callable[[Tensor], None] | None = None
@@ -260,10 +260,10 @@ class Routing(CapsuleLayer):
         shapes = (batch, children, child_dim), (batch, children)
         if isinstance(transform, Transform) and not transform.built:
             transform._gain = self.vote_gain(
-                children and children * self.positions, child_dim
+                children and children * self.grid_positions, child_dim
             )
-            if self.window and self.starts_smooth:
-                transform._repeats = math.prod(self.window.kernel_size)
+            if self.conv_window and self.starts_smooth:
+                transform._repeats = math.prod(self.conv_window.kernel_size)
             transform.build(shapes)
         assert transform is not None
         made = transform.compute_output_spec if transform.built else transform

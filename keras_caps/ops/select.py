@@ -191,9 +191,9 @@ def _in_framework(
 
 def _check_quantising(algorithm: Algorithm) -> None:
     message = (
-        f"{type(algorithm).__name__} routing gives wrong scores on activations of eight "
-        "bits, since it divides by small lengths and sharpens their errors. Export "
-        "without `representative_dataset`, which quantises the weights alone."
+        f"{type(algorithm).__name__} routing gives wrong scores on activations of "
+        "eight bits, since it divides by small lengths and sharpens their errors. "
+        "Export without `representative_dataset`, to quantise the weights alone."
     )
     if algorithm.fails_in_int8:
         raise ValueError(message)

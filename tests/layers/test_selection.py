@@ -229,7 +229,7 @@ def test_on_a_gpu_the_routing_has_no_rounded_product(name, batch, monkeypatch):
 def test_another_backend_is_told_which_there_are():
     script = (
         "import os; os.environ['KERAS_BACKEND'] = 'numpy'\n"
-        "import numpy, keras_caps; keras_caps.DynamicRouting(3, 4)(numpy.ones((2, 6, 4)))"
+        "import numpy, keras_caps as kc; kc.DynamicRouting(3, 4)(numpy.ones((2, 6, 4)))"
     )
     pytest.importorskip("jax")  # which Keras's NumPy backend imports
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True)

@@ -15,11 +15,11 @@ from keras_caps.ops.lanes import Array, Lanes, Variable, Whole, loop, when
 
 
 class Terms(NamedTuple):
-    """A vote's gradient has `factors[t, row, child] * vectors[t, parent]` for each t."""
+    """Of a vote's gradient: each `factors[t, row, child] * vectors[t, parent]`."""
 
     factors: Array
     vectors: Array
-    count: int
+    rounds: int
 
 
 def _add_scaled(vote: Lanes, factor: Lanes, total: Variable) -> None:
