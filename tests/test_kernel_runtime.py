@@ -16,7 +16,7 @@ from scipy import special
 import keras_caps as kc
 from keras_caps import backend
 from keras_caps.ops import lanes
-from keras_caps.ops.fused import compiler, functions, launch
+from keras_caps.ops.fused import compiler, functions, launch, memory
 
 
 def run(cache, *words):
@@ -122,3 +122,23 @@ def test_the_elementary_functions(function, expected, x):
         rtol=1e-6,
         atol=1e-7 if function is functions.log else 1e-37,
     )
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left():
+    memory.release()
+    first = memory.empty(1000, 1000)
+    address, view = first.ctypes.data, first[3:].ravel()
+    del first
+    second = memory.empty(1000, 1000)
+    assert not np.shares_memory(second, view)
+    del view
+    assert memory.empty(999, 1000).ctypes.data == address
+    assert address % 64 == 0
+
+
+def test_a_result_outlives_later_steps():
+    votes = np.float32(np.random.default_rng(0).normal(size=(2, 9000, 2, 3, 16)))
+    first = kc.ops.dynamic_routing(votes[0])[0]
+    expected = keras.ops.convert_to_numpy(first).copy()
+    kc.ops.dynamic_routing(votes[1])
+    np.testing.assert_array_equal(keras.ops.convert_to_numpy(first), expected)

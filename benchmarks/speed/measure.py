@@ -17,6 +17,7 @@ from benchmarks.speed.cases import Case, make_case
 from benchmarks.speed.names import OURS
 from benchmarks.speed.race import Row, interleaved, largest_error, race, seconds_of
 from benchmarks.speed.steps import BACKEND, MODES, make_step
+from keras_caps.ops.fused import memory
 
 
 def _operations_a_second() -> float:
@@ -89,7 +90,9 @@ def footprint(contender: str, mode: str, **shape: Any) -> list[Row]:
     case = make_case(**shape)
     step = make_step(case.contenders[contender], case.tensors, mode, True)
     step()
+    ops.convert_to_numpy(ops.zeros(1))  # TensorFlow frees a callback's results late
     # Hands what compiling has freed back to the system, and forgets its peak.
+    memory.release()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     idle = _mib("VmRSS")

@@ -14,8 +14,9 @@ from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.fused import transforms as fused
 from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.kernels import Backward, Forward, Kernels, Pull
-from keras_caps.ops.fused.launch import empty, launch
+from keras_caps.ops.fused.launch import launch
 from keras_caps.ops.fused.links import links_of, most_links
+from keras_caps.ops.fused.memory import empty
 from keras_caps.ops.fused.sweep import Sizes
 from keras_caps.ops.geometry import Grid, Window
 from keras_caps.ops.lanes import Arena
@@ -185,7 +186,8 @@ class _Call:
             pose = np.pad(pose, [(0, 0), *self.margins, (0, 0), (0, 0)])
             activation = np.pad(activation, [(0, 0), *self.margins, (0, 0)])
         if self.repeats > 1:
-            activation = np.repeat(activation, self.repeats, axis=0)
+            once, activation = activation, empty(len(pose), self.repeats, pose.shape[2])
+            activation[...] = once[:, None]
         if self.wiring.transform and self.wiring.transform.normalize:
             weights = (self._normalize(weights[0], empty(*weights[0].shape), False),)
         return (
@@ -272,8 +274,7 @@ class _Call:
         if self.wiring.transform and self.wiring.transform.normalize:
             self._normalize(_contiguous(inputs[2]), of_weights[0], True)
         if self.repeats > 1:
-            batch, children = out[1].shape
-            of_activation.reshape(batch, self.repeats, children).sum(1, out=out[1])
+            of_activation.sum(axis=1, out=out[1])
         elif of_pose is not out[0]:
             inside = slice(None), *(slice(a, -b or None) for a, b in self.margins)
             out[0][...], out[1][...] = of_pose[inside], of_activation[inside]

@@ -1,7 +1,6 @@
 """Runs a kernel's tasks on the framework's number of threads."""
 
 import functools
-import math
 import os
 import queue
 import threading
@@ -13,6 +12,7 @@ import numpy as np
 from keras_caps import backend
 from keras_caps.ops import lanes
 from keras_caps.ops.fused import compiler
+from keras_caps.ops.fused.memory import empty
 
 # Vector instructions that take about as long as waking a thread does.
 _WORTH_A_THREAD = 200_000
@@ -37,14 +37,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_compiling.release,
         after_in_child=_after_fork,
     )
-
-
-def empty(*shape: int) -> np.ndarray:
-    """Floats that start on a cache line, which a framework takes without a copy."""
-    size = math.prod(shape)
-    memory = np.empty(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    return memory[start : start + size].reshape(shape)
 
 
 @functools.cache
