@@ -99,6 +99,31 @@ def test_a_graph_holds_no_callback_xla_call_or_loop(path):
     assert not any(word in text for word in ("PyFunc", "_XlaMustCompile", "While"))
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
+def test_sizes_that_a_graph_learns_only_when_it_runs():
+    import tensorflow as tf
+
+    def traced(layer):
+        layer.build((None, 12, 4))
+
+        def step(pose, activation):
+            outputs = layer((pose, activation))
+            return outputs[1], tf.gradients(outputs, [pose, layer.weights[0].value])
+
+        specs = tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None))
+        return tf.function(step, input_signature=specs)
+
+    own, shared = traced(cases.dynamic()), traced(cases.dynamic(share_transform=True))
+    pose, activation = INPUTS
+    for wrong in (pose, activation[:, :5]), (pose[:, :5], activation[:, :5]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Expected as many"):
+            own(*wrong)
+    for step, part in (own, np.s_[:0]), (shared, np.s_[:, :0]):
+        scores, gradients = step(pose[part], activation[part])
+        assert scores.shape == (len(pose[part]), 3)
+        assert not any(np.any(x) for x in (scores, *gradients))
+
+
 @every_routing
 @pytest.mark.parametrize("path", ["kernel", "portable"])
 def test_an_empty_batch_gives_an_empty_result(name, path):

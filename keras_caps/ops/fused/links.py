@@ -46,7 +46,7 @@ def links_of(window: Window | None, grid: tuple, types: int, most: int) -> Links
         for number, place in enumerate(seen.flat):
             feeds[place].append(divmod(number, offsets))
 
-    size = math.ceil(types / math.ceil(types / most))
+    size = math.ceil(types / math.ceil(types / most)) if types else 1
     bundles: list[tuple] = []
     links: list[tuple] = []
     for (place, fed), at in itertools.product(enumerate(feeds), range(0, types, size)):
