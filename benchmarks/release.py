@@ -58,7 +58,7 @@ def main() -> None:
     flags = parser.parse_args()
     checkouts = {"earlier": flags.earlier.resolve(), "this": HERE}
 
-    for model in ("spectral", "em", "conv") if "phenotyping" in flags.parts else ():
+    for model in ("spectral", "conv") if "phenotyping" in flags.parts else ():
         for name, checkout in checkouts.items():
             rows = history(checkout, f"phenotyping --model {model} --epochs 6")
             print(f"phenotyping, {model}, {name}: {step_ms(rows):.2f} ms a step")
