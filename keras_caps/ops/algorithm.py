@@ -125,6 +125,10 @@ class Algorithm:
         """Whether `jit_compile="auto"` may compile it."""
         return True
 
+    def _kernel_loses(self, children: int, dim: int) -> bool:
+        """Whether the portable path is known to be the faster at these sizes."""
+        return False
+
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         """The paper's formulas, in `keras.ops`.
 

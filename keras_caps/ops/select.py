@@ -124,6 +124,9 @@ def _kernel_loses(algorithm: Algorithm, wiring: Wiring, tensors: Tensors) -> boo
     if backend.on_accelerator():
         return True
     shape = _shape(wiring, tensors)
+    children = math.prod(map(known, shape.children))
+    if wiring.transform and algorithm._kernel_loses(children, known(shape.dim)):
+        return True
     few = shape.is_few and algorithm.has_sound_reference
     return few and backend.wins_on_few(tensors[0], shape.is_large)
 

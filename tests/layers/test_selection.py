@@ -70,6 +70,12 @@ def test_where_no_kernel_fits_another_path_runs_or_forcing_says_why(make, reason
         make(compute_path="kernel")(INPUTS)
 
 
+def test_a_few_children_of_large_capsules_take_the_faster_portable_path():
+    layer = kc.SpectralCapsule(2, 48)
+    layer(INPUTS)
+    assert layer.path_taken == "portable"
+
+
 def test_the_largest_capsules_run_on_the_kernel():
     votes = np.float32(np.random.default_rng(0).normal(size=(3, 2, 70, 64)) + 0.3)
     results = [

@@ -27,6 +27,10 @@ class Spectral(Algorithm):
         # XLA's own SVD is some twenty times slower than TensorFlow's.
         return self.solver != "svd"
 
+    def _kernel_loses(self, children: int, dim: int) -> bool:
+        # Only the portable path turns to the children's own, smaller Gram matrix.
+        return dim >= max(32, 4 * children)
+
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         return reference.route(children)
 
