@@ -85,12 +85,20 @@ class Children:
             return Children(wiring, pose, activation, *weights).votes
         return self.votes * ops.expand_dims(ops.expand_dims(self.activation, 1), -1)
 
-    def softmax(self, logits: Tensor) -> Tensor:
+    def softmax(self, logits: Tensor | None) -> Tensor:
         """Couplings `[batch, parents, children]` that sum to 1 for each child.
 
-        In a convolution the sum is over all the windows that hold the child.
+        In a convolution the sum is over all the windows that hold the child. None
+        stands for logits that are all equal.
         """
         peers = self._peers
+        if logits is None:
+            batch, parents, children, _ = ops.shape(self.votes)
+            even = ops.ones_like(self.activation) / ops.cast(parents, self.votes.dtype)
+            if peers:
+                ones = ops.transpose(ops.ones_like(even))
+                even = even / ops.transpose(peers(ones, "sum"))
+            return ops.broadcast_to(ops.expand_dims(even, 1), (batch, parents, children))
         if peers is None:
             return ops.softmax(logits, axis=1)
 

@@ -22,7 +22,7 @@ def route(
 ) -> Tensors:
     votes = children.votes
     dim = ops.cast(ops.shape(votes)[-1], votes.dtype)
-    logits = ops.zeros(ops.shape(votes)[:-1], votes.dtype)  # [batch, parents, children]
+    logits = None  # [batch, parents, children]
     for iteration, sharpness in enumerate(lambdas):
         couplings = children.softmax(logits)
         shares = couplings * ops.expand_dims(children.activation, 1)
