@@ -102,12 +102,11 @@ class Children:
         if peers is None:
             return ops.softmax(logits, axis=1)
 
-        def over_parents(x: Tensor, reduction: str) -> Tensor:
-            own = ops.transpose(getattr(ops, reduction)(x, axis=1))
-            return ops.expand_dims(ops.transpose(peers(own, reduction)), 1)
-
-        weights = ops.exp(logits - over_parents(ops.stop_gradient(logits), "max"))
-        return weights / over_parents(weights, "sum")
+        # Within each window first, so that only a number a child goes to its peers.
+        own = ops.transpose(ops.logsumexp(logits, axis=1))
+        top = peers(ops.stop_gradient(own), "max")
+        shared = top + ops.log(peers(ops.exp(own - top), "sum"))
+        return ops.exp(logits - ops.expand_dims(ops.transpose(shared), 1))
 
 
 class Algorithm:
