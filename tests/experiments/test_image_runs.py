@@ -186,3 +186,12 @@ def test_a_senseless_shift_is_explained(shift, tmp_path):
 def test_images_too_small_for_the_network_are_explained(tmp_path):
     with pytest.raises(InputError, match=r"capsnet network for images of shape \(12,"):
         experiments.train_image_classifier(bar_splits(), tmp_path, network="capsnet")
+
+
+@pytest.mark.parametrize("name", ["table.csv", "temperatures.csv", "temperatures.png"])
+def test_the_shapes_study_replaces_no_file_of_the_users(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    study = ShapesStudy({}, tmp_path, {}, overwrite=True)
+    with pytest.raises(experiments.InputError, match=f"{name} was not written"):
+        study.table([], []) if name == "table.csv" else study.temperatures([], [], [])
+    assert (tmp_path / name).read_text() == "mine"

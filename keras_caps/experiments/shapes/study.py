@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.images.classification import ImageSplits
+from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import atomic
 from keras_caps.experiments.runs.settings import complete
 from keras_caps.experiments.shapes.grouping import run_grouping
@@ -60,6 +61,17 @@ class ShapesStudy:
             overwrite=self.overwrite,
         )
 
+    def _check_own(self, name: str, header: bytes, *beside: str) -> None:
+        """The tables are in no run's record, so their header says whose they are."""
+        table = Path(self.out, name)
+        if table.is_file() and table.read_bytes().startswith(header):
+            return
+        for path in filter(Path.exists, [table, *map(table.with_name, beside)]):
+            raise InputError(
+                f"{path} was not written by this study, and would be lost. "
+                "Move it, or choose another folder."
+            )
+
     def _write(self, name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
         table = pd.DataFrame(rows)
         with atomic(Path(self.out, name)) as path:
@@ -68,6 +80,7 @@ class ShapesStudy:
 
     def table(self, iterations: Sequence[int], routings: Sequence[str]) -> pd.DataFrame:
         """Test scores. With one iteration the couplings are uniform: the control."""
+        self._check_own("table.csv", b"method,iterations,test_ami,")
         rows = []
         for routing in routings:
             iterates = routing in routings_with("iterations")
@@ -102,6 +115,8 @@ class ShapesStudy:
         kl_weights: Sequence[float],
     ) -> pd.DataFrame:
         """Validation scores by final temperature, or by dynamic routing's KL weight."""
+        header = b"routing,schedule,temperature,"
+        self._check_own("temperatures.csv", header, "temperatures.png")
         runs: list[tuple[str, str, float, dict[str, float]]] = [
             ("dynamic", "fixed", weight, {"kl_weight": weight}) for weight in kl_weights
         ]
