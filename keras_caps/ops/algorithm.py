@@ -98,7 +98,9 @@ class Children:
             if peers:
                 ones = ops.transpose(ops.ones_like(even))
                 even = even / ops.transpose(peers(ones, "sum"))
-            return ops.broadcast_to(ops.expand_dims(even, 1), (batch, parents, children))
+            return ops.broadcast_to(
+                ops.expand_dims(even, 1), (batch, parents, children)
+            )
         if peers is None:
             return ops.softmax(logits, axis=1)
 

@@ -83,5 +83,6 @@ def predict_in_batches(
         parts = keras.tree.flatten(model.predict_on_batch(inputs(rows)))
         results = results or [np.empty((stays, *p.shape[1:]), "float32") for p in parts]
         for result, part in zip(results, parts, strict=True):
-            result[start : start + size] = part[: stays - start]
+            # On several devices, TensorFlow gives each one's copy of the batch.
+            result[start : start + size] = part[: min(size, stays - start)]
     return results

@@ -98,12 +98,3 @@ def predict(model: keras.Model, inputs: np.ndarray) -> Any:
         inputs = inputs[np.arange(count + -count % devices) % count]
     outputs = model.predict(inputs, batch_size=100 + -100 % devices, verbose=0)
     return keras.tree.map_structure(lambda x: x[:count], outputs)
-
-
-def predict_each_row_once(model: keras.Model) -> None:
-    """On TensorFlow, `predict_on_batch` gives every device's copy of the batch."""
-    if hasattr(model, "distribute_strategy") and (count := replicas(model)) > 1:
-        model.predict_on_batch = lambda inputs: keras.tree.map_structure(
-            lambda copies: copies[: len(copies) // count],
-            type(model).predict_on_batch(model, inputs),
-        )

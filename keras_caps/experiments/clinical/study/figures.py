@@ -58,7 +58,7 @@ def draw_all(tables: dict[str, pd.DataFrame], cohort: Cohort) -> dict[str, bytes
 
 
 def _line(axes: Any, model: Any, x: Any, y: Any, band: Any = None) -> None:
-    colour, marker = _LOOKS[model]
+    colour, marker = _LOOKS.get(model, (None, "*"))
     axes.plot(x, y, color=colour, marker=marker, label=model, linewidth=1.3)
     if band is not None:
         axes.fill_between(x, *band, color=colour, alpha=0.12, linewidth=0)

@@ -126,7 +126,8 @@ def _scores(cohort: Cohort, tables: Tables) -> Iterator[str]:
     yield _text("Test scores", "h2")
     yield _table(headline(tables["scores"], "model", ".3f"))
     models = tables["scores"]["model"].unique()
-    items = (_text(f"{model}: {_MODELS[model]}", "li") for model in models)
+    named = {model: f"{model} routing" for model in models} | _MODELS
+    items = (_text(f"{model}: {named[model]}", "li") for model in models)
     yield f"<ul>{''.join(items)}</ul>"
     against = tables["differences"].query("first == 'spectral'")
     if not against.empty:
