@@ -1,6 +1,7 @@
 """The measurements. Each runs in a process of its own, and returns rows."""
 
 import ctypes
+import gc
 import json
 import re
 import sys
@@ -14,10 +15,9 @@ import numpy as np
 from keras import ops
 
 from benchmarks.speed.cases import Case, make_case
-from benchmarks.speed.names import OURS
+from benchmarks.speed.names import CASES, OURS
 from benchmarks.speed.race import Row, interleaved, largest_error, race, seconds_of
 from benchmarks.speed.steps import BACKEND, MODES, make_step
-from keras_caps.ops.fused import memory
 
 
 def _operations_a_second() -> float:
@@ -85,19 +85,33 @@ def _mib(field: str) -> float:
     return int(found[0]) / 1024
 
 
-def footprint(contender: str, mode: str, **shape: Any) -> list[Row]:
-    """A compiled step's time, and its peak host memory with its inputs. Linux only."""
-    case = make_case(**shape)
-    step = make_step(case.contenders[contender], case.tensors, mode, True)
-    step()
-    ops.convert_to_numpy(ops.zeros(1))  # TensorFlow frees a callback's results late
-    # Hands what compiling has freed back to the system, and forgets its peak.
-    memory.release()
+def _settled_mib() -> float:
+    """Hands what has been freed back to the system, and forgets the peak."""
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    idle = _mib("VmRSS")
+    return _mib("VmRSS")
+
+
+def footprint(contender: str, mode: str, **shape: Any) -> list[Row]:
+    """A step's time, and its peak host memory with all it holds. Linux only."""
+
+    def compiled(**shape: Any) -> Callable[[], Any]:
+        case = make_case(**shape)
+        step = make_step(case.contenders[contender], case.tensors, mode, True)
+        step()
+        return step
+
+    # A small step loads the compilers, which are no part of the figure.
+    compiled(
+        name="spectral-odd" if "spectral" in CASES[shape["name"]] else "dynamic-odd",
+        batch=6,
+    )
+    idle = _settled_mib()
+    step = compiled(**shape)
+    _settled_mib()
     step()
-    mib = _mib("VmHWM") - idle + sum(x.nbytes for x in case.tensors) / 2**20
+    mib = _mib("VmHWM") - idle
     ms = interleaved({"step": step}, 0.5)["step"] if contender == OURS else None
     return [shape | {"contender": contender, "mode": mode, "mib": mib, "ms": ms}]
 
