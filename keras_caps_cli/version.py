@@ -1,3 +1,3 @@
 """The package's version, here so that reading it does not load Keras."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

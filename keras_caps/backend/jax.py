@@ -5,11 +5,11 @@ when it is compiled for this process, and any other transformation gets the plai
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import keras
 import numpy as np
 from jax import numpy as jnp
 from jax.extend.core import Primitive
@@ -56,8 +56,10 @@ def wins_on_few(x: Tensor, large: bool) -> bool:
 
 
 def kernel_obstacle(tensors: Tensors) -> str | None:
-    if keras.distribution.distribution() is not None:
-        return "the batch is spread over devices"
+    if jax.device_count() > 1 and not all(map(has_values, tensors)):
+        return "the batch may be spread over devices"
+    if not importlib.util.find_spec("jax.experimental.buffer_callback"):
+        return "this JAX is too old to call one"
     if not all(isinstance(size, int) for x in tensors for size in x.shape):
         return "a size is symbolic"
     return None

@@ -85,7 +85,6 @@ class Routing(CapsuleLayer):
         "capsule_dim",
         "transform",
         "share_transform",
-        "compute_path",
         "jit_compile",
         "recompute",
     )
@@ -339,6 +338,13 @@ class Routing(CapsuleLayer):
         if isinstance(votes, tuple | list):
             votes, activation = votes
         return self._wide(votes), self._wide(activation)
+
+    def get_config(self) -> dict[str, Any]:
+        # Only if it is forced, since a subclass's own `__init__` may not take it.
+        forced = (
+            {} if self.compute_path == "auto" else {"compute_path": self.compute_path}
+        )
+        return super().get_config() | forced
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = self._check_input(input_shape)

@@ -88,8 +88,8 @@ class Children:
     def softmax(self, logits: Tensor | None) -> Tensor:
         """Couplings `[batch, parents, children]` that sum to 1 for each child.
 
-        In a convolution the sum is over all the windows that hold the child. None
-        stands for logits that are all equal.
+        In a convolution the sum is over all the windows that hold the child.
+        None stands for logits that are all equal.
         """
         peers = self._peers
         if logits is None:
