@@ -1,6 +1,5 @@
 """Pictures of what routing does, for any model."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,21 +7,7 @@ import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_caps.layers import capsules
-from keras_caps.layers.class_capsule import ClassCapsule
-from keras_caps.layers.conv_capsule import ConvCapsule1D, ConvCapsule2D
 from keras_caps.layers.routing import IterativeRouting
-
-_CONVOLUTIONS = ConvCapsule1D, ConvCapsule2D
-
-
-def _absent_children(layer: keras.Layer, inputs: Any, mask: Any) -> np.ndarray:
-    """Which children have activation 0, in the order of `layer`'s couplings."""
-    _, activation = capsules.read_capsules(inputs, mask, "float32")
-    if isinstance(layer, _CONVOLUTIONS):
-        slots = layer._window.patches(keras.ops.expand_dims(activation, -1))
-        activation = keras.ops.transpose(slots[:, 0])  # [batch * windows, children]
-    return np.asarray(keras.ops.convert_to_numpy(activation)) == 0
 
 
 def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
@@ -32,7 +17,7 @@ def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
         By layer name, masked arrays `[batch, *grid, parents, children]`. Children with
         activation 0, which is what padding becomes, are masked.
     """
-    layers = list(model._flatten_layers())
+    layers = model._flatten_layers()
     routings = [layer for layer in layers if isinstance(layer, IterativeRouting)]
     if not routings:
         raise ValueError(
@@ -40,39 +25,23 @@ def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
             f"routing has no couplings. Received: model={model.name}"
         )
     found: dict[str, np.ndarray] = {}
-    # The calls under way. The first is that of a routing's wrapper, if it has one.
-    calls: list[tuple[keras.Layer, Any, Any]] = []
-
-    def recording(layer: keras.Layer) -> Callable:
-        call = layer.call
-
-        def record(*args: Any, **kwargs: Any) -> Any:
-            given = args[0] if args else kwargs["inputs"]
-            calls.append((layer, given, kwargs.get("mask")))
-            outputs = call(*args, **kwargs)
-            calls.pop()
-            return outputs
-
-        return record
 
     def observing(layer: IterativeRouting) -> Callable:
-        def observe(couplings: Any) -> None:
+        def observe(couplings: Any, activation: Any) -> None:
             name = layer.name + "'" * sum(n.rstrip("'") == layer.name for n in found)
             values = keras.ops.convert_to_numpy(couplings)
-            absent = _absent_children(*calls[0]).reshape(*values.shape[:-2], 1, -1)
+            absent = keras.ops.convert_to_numpy(activation)[..., None, :] == 0
             found[name] = np.ma.array(values, mask=absent.repeat(values.shape[-2], -2))
 
         return observe
 
-    with contextlib.ExitStack() as undo:
-        for layer in layers:
-            if isinstance(layer, (IterativeRouting, ClassCapsule, *_CONVOLUTIONS)):
-                layer.call = recording(layer)  # type: ignore[method-assign]
-                undo.callback(delattr, layer, "call")
+    try:
         for layer in routings:
             layer._observer = observing(layer)
-            undo.callback(setattr, layer, "_observer", None)
         model(inputs, training=False)
+    finally:
+        for layer in routings:
+            layer._observer = None
     return found
 
 

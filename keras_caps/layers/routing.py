@@ -125,8 +125,9 @@ class Routing(CapsuleLayer):
         self.grid_positions = 1
         self.conv_window: Window | None = None
         self._path_taken: str | None = None
-        # While set, it is shown the couplings, which the model need not return.
-        self._observer: Callable[[Tensor], None] | None = None
+        # While set, it is shown the couplings, which the model need not return, and
+        # the children's activations in the same order.
+        self._observer: Callable[[Tensor, Tensor], None] | None = None
         self._set_weight_options(
             "kernel", kernel_initializer, kernel_regularizer, kernel_constraint
         )
@@ -303,7 +304,8 @@ class Routing(CapsuleLayer):
             )
         results = tuple(from_rows(x, leading) for x in results)
         if self._observer is not None and results[2:]:
-            self._observer(results[2])
+            _, given = geometry.capsules(pose, activation)
+            self._observer(results[2], from_rows(given, leading))
         return self._narrow(*results[: 2 + self.return_couplings])
 
     def _overrides_route(self) -> bool:
