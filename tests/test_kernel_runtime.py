@@ -125,7 +125,7 @@ def test_the_elementary_functions(function, expected, x):
 
 
 def test_memory_is_reused_only_once_no_view_of_it_is_left():
-    memory.release()
+    memory._idle.clear()
     first = memory.empty(1000, 1000)
     address, view = first.ctypes.data, first[3:].ravel()
     del first

@@ -68,12 +68,10 @@ def race(case: Case, backward: bool, seconds: float) -> list[Row]:
         elif not backward:
             function = _as_layer(function)
         for mode in modes(case, contender, backward):
-            start = time.perf_counter()
             step = make_step(function, case.tensors, mode, backward)
             steps[f"{contender} {mode}"] = step
             results = step()
-            row = {"mode": mode, "first_s": time.perf_counter() - start}
-            row["path"] = case.routing.path_taken
+            row = {"mode": mode, "path": case.routing.path_taken}
             reference = reference or results
             error = largest_error(results, reference)
             if not error < 1e-2:

@@ -25,13 +25,13 @@ Entry = Callable[[Any, Any], Lanes]
 Put = Callable[..., None]
 
 
-def _even_size(total: int, most: int) -> int:
+def even_size(total: int, most: int) -> int:
     return math.ceil(total / math.ceil(total / most))
 
 
 def pieces(total: int, most: int) -> list[range]:
     """Cuts `range(total)` into even pieces, to be unrolled."""
-    size = _even_size(total, most)
+    size = even_size(total, most)
     return [range(at, min(at + size, total)) for at in range(0, total, size)]
 
 
@@ -69,8 +69,8 @@ def product(
     rows: int, columns: int, depth: Whole, left: Entry, right: Entry, put: Put
 ) -> None:
     """Calls `put(m, n, sum over k of left(m, k) * right(k, n))` for each entry."""
-    height = _even_size(rows, min(REGISTERS // 4, max(4, SUMS // columns)))
-    width = _even_size(columns, SUMS // height)
+    height = even_size(rows, min(REGISTERS // 4, max(4, SUMS // columns)))
+    width = even_size(columns, SUMS // height)
     for some_rows in _blocks(rows, height):
         for some_columns in _blocks(columns, width):
             _block(some_rows, some_columns, depth, left, right, put)
@@ -84,7 +84,7 @@ def multiply(
 
 def gram(size: int, depth: Whole, matrix: Array, put: Put) -> None:
     """Puts the lower triangle of `matrix' matrix`, for `matrix` of `[depth, size]`."""
-    side = _even_size(size, 4 if REGISTERS > 16 else 3)
+    side = even_size(size, 4 if REGISTERS > 16 else 3)
     entries = (lambda m, k: matrix[k, m]), (lambda k, n: matrix[k, n]), put
     for rows in _blocks(size, side):
         for at in loop(rows[0], step=side):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_caps.ops.fused.blocks import even_size
 from keras_caps.ops.geometry import Window
 
 
@@ -46,7 +47,7 @@ def links_of(window: Window | None, grid: tuple, types: int, most: int) -> Links
         for number, place in enumerate(seen.flat):
             feeds[place].append(divmod(number, offsets))
 
-    size = math.ceil(types / math.ceil(types / most)) if types else 1
+    size = even_size(types, most) if types else 1
     bundles: list[tuple] = []
     links: list[tuple] = []
     for (place, fed), at in itertools.product(enumerate(feeds), range(0, types, size)):

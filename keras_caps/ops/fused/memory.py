@@ -34,10 +34,6 @@ def _reused(size: int) -> np.ndarray:
     return np.empty(size, np.uint8)
 
 
-def release() -> None:
-    _idle.clear()
-
-
 def empty(*shape: int) -> np.ndarray:
     """Floats that start on a cache line, which a framework takes without a copy."""
     count = math.prod(shape)
