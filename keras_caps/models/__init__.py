@@ -3,6 +3,7 @@
 from keras_caps.models.grouping import grouping_network
 from keras_caps.models.images import image_network, with_decoder
 from keras_caps.models.phenotyping import phenotyping_network
+from keras_caps.models.recalibration import recalibrated
 from keras_caps.models.series_encoding import SeriesEncoding
 
 __all__ = [
@@ -11,4 +12,5 @@ __all__ = [
     "with_decoder",
     "SeriesEncoding",
     "phenotyping_network",
+    "recalibrated",
 ]
