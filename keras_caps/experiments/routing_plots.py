@@ -7,26 +7,21 @@ import keras
 import numpy as np
 from matplotlib.figure import Figure
 
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers import Routing
 
 
 def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
-    """Runs `model` on a batch, and gives the couplings of each iterative routing.
+    """Runs `model` on a batch, and gives the couplings of each routing that has any.
 
     Returns:
         By layer name, masked arrays `[batch, *grid, parents, children]`. Children with
         activation 0, which is what padding becomes, are masked.
     """
     layers = model._flatten_layers()
-    routings = [layer for layer in layers if isinstance(layer, IterativeRouting)]
-    if not routings:
-        raise ValueError(
-            "Expected a model with EM, dynamic or agglomerative routing. Spectral "
-            f"routing has no couplings. Received: model={model.name}"
-        )
+    routings = [layer for layer in layers if isinstance(layer, Routing)]
     found: dict[str, np.ndarray] = {}
 
-    def observing(layer: IterativeRouting) -> Callable:
+    def observing(layer: Routing) -> Callable:
         def observe(couplings: Any, activation: Any) -> None:
             name = layer.name + "'" * sum(n.rstrip("'") == layer.name for n in found)
             values = keras.ops.convert_to_numpy(couplings)
@@ -42,6 +37,11 @@ def routing_couplings(model: keras.Layer, inputs: Any) -> dict[str, np.ndarray]:
     finally:
         for layer in routings:
             layer._observer = None
+    if not found:
+        raise ValueError(
+            "Expected a model with a routing layer that has couplings. "
+            f"Received: model={model.name}"
+        )
     return found
 
 
@@ -52,7 +52,7 @@ def plot_couplings(model: keras.Layer, inputs: Any, *, example: int = 0) -> Figu
     convolution it draws the average over the windows in which a child is active.
 
     Args:
-        model: Any model or layer that holds an iterative routing, however deeply.
+        model: Any model or layer that holds a routing with couplings, however deeply.
         inputs: A batch for `model`.
         example: Which of the batch to draw.
 

@@ -26,6 +26,9 @@ class SpectralCapsule(Routing):
         eta: The sharpness of the activation: a number or a Keras schedule. By
             default it rises linearly from 10 to 20 over 2,000 training steps.
         transform: See `Routing`.
+        return_couplings: Return each child's share of each parent's `s1^2` too,
+            `[batch, parents, children]`. Parents do not compete, so these sum to 1
+            over a parent's children, not over a child's parents.
         threshold_initializer: For `b`. By default, 0.25.
         threshold_regularizer: For `b`.
         threshold_constraint: For `b`.
@@ -51,6 +54,7 @@ class SpectralCapsule(Routing):
         solver: str = "auto",
         eta: annealing.Annealed | None = None,
         transform: str | keras.layers.Layer = "residual",
+        return_couplings: bool = False,
         threshold_initializer: Any = None,
         threshold_regularizer: Any = None,
         threshold_constraint: Any = None,
@@ -58,6 +62,9 @@ class SpectralCapsule(Routing):
     ) -> None:
         super().__init__(num_capsules, capsule_dim, transform=transform, **kwargs)
         self.solver = checks.one_of("solver", solver, SOLVERS)
+        self.return_couplings = checks.one_of(
+            "return_couplings", return_couplings, (True, False)
+        )
         if eta is None:
             eta = keras.optimizers.schedules.PolynomialDecay(10.0, 2000, 20.0)
         self.eta = annealing.check_annealed("eta", eta)
@@ -76,6 +83,13 @@ class SpectralCapsule(Routing):
         self.step = annealing.add_step_counter(self)
 
     def make_parents(self, children: Children, training: bool | None) -> Tensors:
-        pose, ratio = self.run(Spectral(self.solver), children, training=training)
+        algorithm = Spectral(self.solver)
+        pose, ratio, *couplings = self.run(algorithm, children, training=training)
         eta = annealing.advance(self, self.eta, training)
-        return pose, keras.ops.sigmoid(eta * (ratio - self._wide(self.threshold)))
+        activation = keras.ops.sigmoid(eta * (ratio - self._wide(self.threshold)))
+        return pose, activation, *couplings
+
+    def get_config(self) -> dict[str, Any]:
+        # Only if it is set, since a subclass's own `__init__` may not take it.
+        wanted = {"return_couplings": True} if self.return_couplings else {}
+        return super().get_config() | wanted

@@ -5,6 +5,7 @@ import pytest
 import keras_caps as kc
 from keras_caps.experiments import plot_couplings, plot_pose_variations
 from tests.backends import assert_all_close
+from tests.layers.cases import MeanRouting
 
 POSES = np.float32(np.random.default_rng(0).normal(size=(2, 5, 2, 4)))
 
@@ -29,8 +30,16 @@ def test_couplings_are_drawn_from_nested_and_wrapped_layers():
 
 
 def test_a_model_without_couplings_is_explained():
-    with pytest.raises(ValueError, match="Spectral routing has no couplings"):
-        plot_couplings(kc.SpectralCapsule(3, 4), POSES[:, 0])
+    for layer in keras.layers.Dense(3), MeanRouting(3, 4):
+        with pytest.raises(ValueError, match="a routing layer that has couplings"):
+            plot_couplings(layer, POSES[:, 0])
+
+
+def test_the_shares_of_spectral_parents_are_drawn():
+    layer = kc.SpectralCapsule(3, 4)
+    drawn = plot_couplings(layer, POSES[:, :, 0]).axes[0].images[0].get_array().data
+    layer.return_couplings = True
+    assert_all_close(drawn, layer(POSES[:, :, 0])[2][0])
 
 
 def test_each_column_varies_one_dimension_of_one_capsule():

@@ -44,7 +44,11 @@ class Spectral(Algorithm):
 
 
 def spectral_routing(
-    votes: Tensor, *, solver: str = "auto", compute_path: str = "auto"
+    votes: Tensor,
+    *,
+    solver: str = "auto",
+    return_couplings: bool = False,
+    compute_path: str = "auto",
 ) -> Tensors:
     """Finds the line that the votes lie closest to.
 
@@ -55,11 +59,14 @@ def spectral_routing(
         votes: `[..., parents, children, dim]`, weighted by the children's activations.
         solver: `"auto"` finds only the top vector, by squaring the Gram matrix.
             `"svd"` runs the backend's full decomposition.
+        return_couplings: Also return each child's share of each parent's `s1^2`,
+            `[..., parents, children]`. A parent's shares sum to 1.
         compute_path: As for `Routing`.
 
     Returns:
         The top right singular vectors `[..., parents, dim]`, and the ratios
-        `s1^2 / sum(s^2)`, `[..., parents]`. All-zero votes give zero for both.
+        `s1^2 / sum(s^2)`, `[..., parents]`, then the couplings if they were asked for.
+        All-zero votes give zero for each.
 
     Example:
 
@@ -67,4 +74,5 @@ def spectral_routing(
     >>> round(float(ratio[0, 0]), 4)
     1.0
     """
-    return select.on_votes(Spectral(solver), select.Options(compute_path), votes)
+    options = select.Options(compute_path, return_couplings)
+    return select.on_votes(Spectral(solver), options, votes)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.functions import inverse_root
 from keras_caps.ops.fused.kernels import Kernels
 from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
 from keras_caps.ops.fused.transforms import times
@@ -69,6 +70,40 @@ def _powers(
             blocks.gram(dim, dim, power, put)
 
 
+def _over_singular(dim: int, kept: Any, parent: Whole) -> Lanes:
+    """`1 / s1`."""
+    return inverse_root(kept.activation[parent] * _trace(dim, kept.gram[parent]))
+
+
+def _left_vector(bundle: Bundle, kept: Any) -> Array:
+    """A table of `<activation * vote, pose> / s1`, whose squares are the couplings."""
+    table = bundle.table()
+    bundle.measure(table, operator.mul, kept.pose)
+    for row, parent, _ in bundle.parents():
+        scale = _over_singular(bundle.sizes.dim, kept, parent)
+        for j in loop(bundle.count):
+            table[row, j] *= bundle.activation[j] * scale
+    return table
+
+
+def _of_along_pose(bundle: Bundle, kept: Any, work: Any) -> Array:
+    """A table of the gradient that the couplings give `<activation * vote, pose>`."""
+    left, table = _left_vector(bundle, kept), bundle.table()
+    for row, parent, _ in bundle.parents():
+        for j in loop(bundle.count):
+            table[row, j] = -work.mean_of_couplings[parent]
+    bundle.add_upstream(table, 0)
+    for row, parent, _ in bundle.parents():
+        scale = 2 * _over_singular(bundle.sizes.dim, kept, parent)
+        for j in loop(bundle.count):
+            table[row, j] *= left[row, j] * scale
+    return table
+
+
+def _add_vote(vote: Lanes, weight: Lanes, total: Variable) -> None:
+    total += weight * vote
+
+
 class SpectralKernels(Kernels):
     lone_parents = True
     bundle_lanes = 2560
@@ -93,6 +128,7 @@ class SpectralKernels(Kernels):
             of_pose=new(parents, dim),
             of_activation=new(parents),
             turn=new(parents, dim),
+            mean_of_couplings=new(parents),
         )
 
     def forward(self, tile: Tile, kept: Any) -> None:
@@ -117,6 +153,11 @@ class SpectralKernels(Kernels):
                 blocks.gram(dim, bundle.count, weighted, put)
         for p in loop(tile.parents):
             kept.activation[p] = self._solve(dim, kept.gram[p], kept.pose[p])
+        for bundle in tile.bundles() if tile.sizes.couplings else ():
+            table = _left_vector(bundle, kept)
+            for row, j in bundle.cells():
+                table[row, j] *= table[row, j]
+            bundle.return_couplings(table, 0)
 
     def _solve(self, dim: int, gram: Array, pose: Array) -> Lanes:
         """Replaces `pose`, the sum of the votes, by the top vector. Gives its share."""
@@ -150,8 +191,28 @@ class SpectralKernels(Kernels):
             share += entry * (2 * blocks.dot(i, gram[i], pose) + gram[i, i] * entry)
         return share * scale
 
+    def _back_from_couplings(self, tile: Tile, kept: Any, work: Any) -> None:
+        """Adds to the poses' gradient, and leaves the coupled mean of the couplings'.
+
+        The mean's own part of that gradient lies along the pose, where it does nothing.
+        """
+        dim = tile.sizes.dim
+        blocks.clear(work.mean_of_couplings, tile.parents)
+        blocks.clear(work.turn, tile.parents * dim)
+        for bundle in tile.bundles():
+            table = _of_along_pose(bundle, kept, work)
+            for row, j in bundle.cells():
+                table[row, j] *= bundle.activation[j]
+            bundle.gather(_add_vote, [table], [work.turn])
+        for p in loop(tile.parents):
+            work.mean_of_couplings[p] = blocks.dot(dim, work.turn[p], kept.pose[p]) / 2
+            for i in loop(dim):
+                work.of_pose[p, i] += work.turn[p, i]
+
     def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
         dim = tile.sizes.dim
+        if tile.sizes.couplings:
+            self._back_from_couplings(tile, kept, work)
         powers, applied = scratch(2, dim, dim), scratch(dim)
         for p in loop(tile.parents):
             pose, share, turn = kept.pose[p], kept.activation[p], work.turn[p]
@@ -176,6 +237,7 @@ class SpectralKernels(Kernels):
         along_pose, along_turn = bundle.table(), bundle.table()
         bundle.measure(along_pose, operator.mul, kept.pose)
         bundle.measure(along_turn, operator.mul, work.turn)
+        direct = _of_along_pose(bundle, kept, work) if bundle.sizes.couplings else None
         for row, parent, j, vote, sums in bundle.gradients():
             activation, change = bundle.activation[j], [Variable(), Variable()]
             of_pose, of_turn, shrink = (
@@ -186,6 +248,8 @@ class SpectralKernels(Kernels):
                     work.of_activation[parent],
                 )
             )
+            if direct is not None:
+                of_pose = of_pose + direct[row, j]
             for d in sums:
                 of_weighted = of_pose * kept.pose[parent, d] - shrink * vote[d]
                 of_weighted = of_weighted + of_turn * work.turn[parent, d]

@@ -4,7 +4,7 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors, upstream_of
 from keras_caps.ops.spectral import top_eigenpair
-from keras_caps.ops.spectral.reference import oriented
+from keras_caps.ops.spectral.reference import oriented, shares
 from keras_caps.ops.spectral.top_eigenpair import (
     Eigenpair,
     dot,
@@ -148,4 +148,10 @@ def route(votes: Votes, solver: str) -> Routed:
         packed = _of_gram(ops.sum(grams, axis=0), ops.sum(totals, axis=0))
     else:
         packed = _of_held(votes.values(), votes.activation)
-    return Routed(ops.swapaxes(packed[..., :-1], 1, 2), packed[..., -1])
+    pose = ops.swapaxes(packed[..., :-1], 1, 2)
+
+    def couplings() -> Tensor:
+        along_pose = ops.sum(votes.values() * pose, axis=2) * votes.activation[:, None]
+        return ops.swapaxes(shares(along_pose, 0), 0, 1)
+
+    return Routed(pose, packed[..., -1], couplings)
