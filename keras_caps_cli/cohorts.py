@@ -12,38 +12,42 @@ if TYPE_CHECKING:
     from keras_caps.experiments import Cohort
 
 SIMULATED_STAYS = 3000
+DATASETS = (
+    *("mimic3", "mimic3_phenotyping", "mimic3_mortality"),
+    *("mimic4_phenotyping", "mimic4_mortality", "physionet2012"),
+)
 
 
 def add_cohort_flags(
     parser: argparse.ArgumentParser,
-    datasets: Sequence[str] = ("mimic3", "physionet2012"),
+    datasets: Sequence[str] = DATASETS,
 ) -> None:
     group = parser.add_argument_group("the data")
     group.add_argument(
         "--dataset",
         choices=datasets,
         default=datasets[0],
-        help="(default: %(default)s)",
+        help="mimic3 is short for mimic3_phenotyping (default: %(default)s)",
     )
     group.add_argument(
         "--data",
         type=Path,
         metavar="FOLDER",
-        help="the dataset's files; without it, mimic3 is a simulated cohort and "
-        "physionet2012 is downloaded",
+        help="the dataset's files; without it, a MIMIC dataset is a simulated cohort "
+        "and physionet2012 is downloaded",
     )
     group.add_argument(
         "--resources",
         type=Path,
         metavar="FOLDER",
-        help="the MIMIC-III benchmark's resource files, if they are not beside the "
+        help="the MIMIC benchmark's resource files, if they are not beside the "
         "tables; without it they are downloaded",
     )
     group.add_argument(
         "--config",
         choices=("benchmark", "clean"),
         default="benchmark",
-        help="MIMIC-III as the benchmark has it, or with its bugs mended "
+        help="MIMIC as the benchmark has it, or with its bugs mended "
         "(default: %(default)s)",
     )
     group.add_argument(

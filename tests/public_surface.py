@@ -18,7 +18,10 @@ MODULES = (
     "keras_caps.tuning",
     "keras_caps_cli",
     "tfds_builders",
+    "tfds_builders.mimic3_mortality",
     "tfds_builders.mimic3_phenotyping",
+    "tfds_builders.mimic4_mortality",
+    "tfds_builders.mimic4_phenotyping",
     "tfds_builders.physionet2012",
     "tfds_builders.shapes",
 )
@@ -44,7 +47,7 @@ def is_ours(value):
 
 
 def describe(name, value):
-    if inspect.isfunction(value):
+    if inspect.isfunction(value) or inspect.ismethod(value):
         yield f"{name}{signature(value)}"
     elif inspect.isclass(value):
         own_init = is_ours(value.__init__)

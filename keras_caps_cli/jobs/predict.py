@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "stays",
         type=Path,
-        help="MIMIC-III: a folder of raw tables, or the benchmark's stay files; "
+        help="MIMIC: a folder of raw tables, or the benchmark's stay files; "
         "PhysioNet 2012: records; your own data: a CSV or Parquet table of id, time, "
         "variable, value",
     )

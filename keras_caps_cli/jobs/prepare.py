@@ -6,11 +6,11 @@ made of them.
 
 import argparse
 
-from keras_caps_cli.cohorts import add_cohort_flags, prepare_builder
+from keras_caps_cli.cohorts import DATASETS, add_cohort_flags, prepare_builder
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_cohort_flags(parser, datasets=("mimic3", "physionet2012", "shapes"))
+    add_cohort_flags(parser, datasets=(*DATASETS, "shapes"))
 
 
 def run(flags: argparse.Namespace) -> None:

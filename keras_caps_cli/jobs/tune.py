@@ -6,7 +6,7 @@ Trials are scored on validation data. Only the winner sees the test split.
 import argparse
 from typing import Any
 
-from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
+from keras_caps_cli.cohorts import DATASETS, add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_int
 from keras_caps_cli.image_data import add_image_flags, load_images, load_shapes
 
@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group("the data's name").add_argument(
         "--dataset",
         metavar="NAME",
-        help="mimic3 (the default) or physionet2012; for images, a TFDS dataset",
+        help=f"{', '.join(DATASETS)} (default: mimic3); for images, a TFDS dataset",
     )
     add_image_flags(parser, source=False)
     add_run_flags(parser, out="runs/tune", devices=False)

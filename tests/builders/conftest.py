@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from tests.builders import made_up
-from tfds_builders.mimic3_phenotyping import resources, simulate
+from tfds_builders.icu import resources
+from tfds_builders.mimic3_phenotyping import simulate
 from tfds_builders.physionet2012 import sources
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 from tests.builders.helpers import read_text_table
 
 TIMES = ("DOB", "INTIME", "OUTTIME", "CHARTTIME")
+TIMES += ("DOD", "ADMITTIME", "DISCHTIME", "DEATHTIME")
 FORMS = {}
 
 
@@ -39,7 +40,7 @@ def with_times(path, pattern):
 
 def _typed(path):
     """Reads as pandas does, with the two precautions that the docs ask for."""
-    text = {"ICD9_CODE": str, "icd9_code": str}
+    text = dict.fromkeys(["ICD9_CODE", "icd9_code", "icd_code"], str)
     return pd.read_csv(
         path,
         dtype=text,

@@ -12,8 +12,8 @@ import pytest
 
 from tests.builders.helpers import refused
 from tfds_builders import idx, read_stays
-from tfds_builders.mimic3_phenotyping import resources
-from tfds_builders.mimic3_phenotyping.variables import VARIABLE_NAMES
+from tfds_builders.icu import definitions
+from tfds_builders.icu.variables import VARIABLE_NAMES
 from tfds_builders.reading.files import File
 from tfds_builders.reading.table import Table
 
@@ -116,4 +116,4 @@ def test_packed_images(tmp_path, count, message):
 def test_nested_definitions(tmp_path, text):
     (tmp_path / "d.yaml").write_text(text)
     with refused("d.yaml", "20 levels of nesting and 100 aliases"):
-        resources.read_definitions(tmp_path / "d.yaml")
+        definitions.read_groups(tmp_path / "d.yaml")

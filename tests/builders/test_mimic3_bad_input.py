@@ -9,8 +9,8 @@ import pytest
 from tests.builders import made_up
 from tests.builders.forms import FORMS, with_times
 from tests.builders.helpers import edit_table, read_text_table, refused, set_cell
+from tfds_builders.icu.databases import MIMIC3
 from tfds_builders.mimic3_phenotyping import prepare
-from tfds_builders.mimic3_phenotyping.sources import COLUMNS
 from tfds_builders.reading import delimited, table
 
 DEFINITIONS = "hcup_ccs_2015_definitions.yaml"
@@ -37,9 +37,9 @@ def test_unknown_config(folder):
         prepare(folder, config="tidy")
 
 
-@pytest.mark.parametrize("name", COLUMNS)
+@pytest.mark.parametrize("name", MIMIC3.columns)
 def test_missing_column_rows_or_table(folder, name):
-    path, column = folder / f"{name}.csv", COLUMNS[name][-1]
+    path, column = folder / f"{name}.csv", MIMIC3.columns[name][-1]
     rows = read_text_table(path)
     rows.drop(columns=column).to_csv(path, index=False)
     with refused(path, f"has no column {column}"):

@@ -15,8 +15,8 @@ from tests.builders.helpers import (
     stored,
 )
 from tfds_builders import DataWarning, read_stays
+from tfds_builders.icu.databases import MIMIC3
 from tfds_builders.mimic3_phenotyping import prepare
-from tfds_builders.mimic3_phenotyping.sources import COLUMNS
 
 LISTS = {"train": "train", "validation": "val", "test": "test"}
 
@@ -36,7 +36,7 @@ def build(shared):
 
 @pytest.fixture
 def unpacked(shared, tmp_path):
-    for name in COLUMNS:
+    for name in MIMIC3.columns:
         packed = (shared("mimic-iii-demo") / f"{name}.csv.gz").read_bytes()
         (tmp_path / f"{name}.csv").write_bytes(gzip.decompress(packed))
     return tmp_path
@@ -87,7 +87,7 @@ def test_clean_mends_the_labels_of_8_stays(shared, build):
 
 
 def test_mimic_iv_is_refused(shared):
-    with refused("is MIMIC-IV", "MIMIC-III"):
+    with refused("is MIMIC-IV", "MIMIC-III", "mimic4_phenotyping"):
         prepare(shared("mimic-iv-demo-headers"))
 
 

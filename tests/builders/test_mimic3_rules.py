@@ -5,8 +5,8 @@ import pytest
 
 from tests.builders.made_up import CODES, HEART_RATE, UNLISTED_CODE
 from tfds_builders import DataWarning
-from tfds_builders.mimic3_phenotyping.channels import Channels
-from tfds_builders.mimic3_phenotyping.values import Dropped, charted_value
+from tfds_builders.icu.channels import Channels
+from tfds_builders.icu.values import Dropped, charted_value
 
 BENCHMARK, CLEAN = Channels(clean=False), Channels(clean=True)
 SAME = object()

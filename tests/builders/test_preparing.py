@@ -11,8 +11,9 @@ import tensorflow_datasets as tfds
 from tests.builders import made_up
 from tests.builders.helpers import examples, refused, set_cell, stored
 from tfds_builders import DataWarning, download, format_account, sourced
-from tfds_builders.mimic3_phenotyping import prepare, published, resources
-from tfds_builders.mimic3_phenotyping.channels import Channels
+from tfds_builders.icu import published, resources
+from tfds_builders.icu.channels import Channels
+from tfds_builders.mimic3_phenotyping import prepare
 
 NAME = "mimic3_phenotyping"
 FIRST = "1_episode1_timeseries.csv"
@@ -86,9 +87,8 @@ def test_damaged_copy_is_named(database):
 
 
 def test_full_database_is_compared_with_the_published_counts(database, monkeypatch):
-    monkeypatch.setattr(published, "ROWS", {"ICUSTAYS": 3, "CHARTEVENTS": 4})
-    monkeypatch.setattr(published, "TRAIN_AND_VALIDATION", 2)
-    monkeypatch.setattr(published, "TEST", 1)
+    counts = published.Counts("1.4", True, {"ICUSTAYS": 3, "CHARTEVENTS": 4}, 2, 1)
+    monkeypatch.setitem(published.COUNTS, NAME, counts)
     with pytest.warns(DataWarning, match="published ones: CHARTEVENTS rows. Check"):
         _, account = database.build()
     assert account["published"]["CHARTEVENTS rows"] == {"here": 3, "published": 4}
@@ -142,11 +142,14 @@ class TestResources:
     def tables(self, database, server, monkeypatch):
         """Tables whose resource files are only on the server, laid out as a clone."""
         database.write()
-        for name, inner in resources.FOLDERS.items():
+        (server.folder / "commit").symlink_to(".")
+        for name in ("testset.csv", "valset.csv", "hcup_ccs_2015_definitions.yaml"):
+            inner = resources.ORIGINS[name].folder
             (server.folder / inner).mkdir(parents=True, exist_ok=True)
             served = shutil.move(database.folder / name, server.folder / inner / name)
             checksum = download.sha256(served.read_bytes())
-            monkeypatch.setitem(resources.CHECKSUMS, name, checksum)
+            origin = resources.Origin("commit", inner, checksum)
+            monkeypatch.setitem(resources.ORIGINS, name, origin)
         return database.folder
 
     def test_downloaded_once(self, tables, server, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from tests.builders import made_up
 from tests.builders.helpers import assert_same_stays, examples, refused
 from tfds_builders import DataWarning, read_stays
+from tfds_builders.icu.channels import Channels
 from tfds_builders.mimic3_phenotyping import prepare
-from tfds_builders.mimic3_phenotyping.channels import Channels
 
 MIMIC = "mimic3_phenotyping"
 

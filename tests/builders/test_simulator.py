@@ -5,8 +5,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import roc_auc_score
 
 from tests.builders.helpers import examples, read_text_table, refused
+from tfds_builders.icu.variables import VARIABLE_OF_ITEM
 from tfds_builders.mimic3_phenotyping import prepare, prepare_simulated, simulate
-from tfds_builders.mimic3_phenotyping.variables import VARIABLE_OF_ITEM
 
 
 def contents(folder):

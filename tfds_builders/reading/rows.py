@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +40,8 @@ class Rows:
     decimal_marks: Callable[[str], DecimalMarks]
     delimiter: str = ","
     positions: np.ndarray | None = None
+    # The columns as the table's reader spells them, which is how errors do.
+    spellings: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -70,7 +72,12 @@ class Rows:
         """Stops at the first row that is `bad`."""
         if bad.any():
             place = self.place_of(int(bad.argmax()))
+            column = self.spelled(column)
             raise DataError(f"{self.file}, {place}, column {column}: {cause}.")
+
+    def spelled(self, column: str) -> str:
+        key = column_key(column)
+        return next((c for c in self.spellings if column_key(c) == key), column)
 
     def place_of(self, row: int) -> str:
         return self.place(row if self.positions is None else int(self.positions[row]))

@@ -65,7 +65,7 @@ class Table:
         has_header: bool = True,
         one_decimal_mark: bool = False,
     ) -> None:
-        self.file = file
+        self.file, self._columns = file, columns
         keys = list(map(column_key, columns))
         self._is_parquet = parquet.is_parquet(file)
         if has_header or self._is_parquet:
@@ -81,7 +81,8 @@ class Table:
         for name in (*columns, *optional):
             if names.count(column_key(name)) > 1:
                 raise DataError(f"{file} has the column {name} twice.")
-        self._keys = keys + [key for key in map(column_key, optional) if key in names]
+        wanted = dict.fromkeys(map(column_key, (*columns, *optional)))
+        self._keys = [key for key in wanted if key in names]
         self._day_first: dict[str, bool | None] = {}
         shared = DecimalMarks()
         self._marks = {
@@ -166,6 +167,7 @@ class Table:
             self._day_comes_first,
             self._decimal_marks,
             self._layout.delimiter,
+            spellings=self._columns,
         ).without_blanks()
 
     def _parquet_columns(self) -> tuple[pa.Schema, int]:
@@ -203,6 +205,7 @@ class Table:
             lambda row: f"row {rows_before + row + 1}",
             self._day_comes_first,
             self._decimal_marks,
+            spellings=self._columns,
         ).without_blanks()
 
     def _decimal_marks(self, column: str) -> DecimalMarks:

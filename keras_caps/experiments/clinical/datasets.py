@@ -16,13 +16,18 @@ def prepare_builder(
     dataset: str, data: _Folder, resources: _Folder, config: str, stays: int | None
 ) -> Any:
     """The dataset's TFDS builder, prepared."""
-    from tfds_builders import DataError, mimic3_phenotyping, physionet2012
+    import tfds_builders
+    from tfds_builders import DataError
+    from tfds_builders.icu.benchmarks import BENCHMARKS
 
-    if dataset not in ("mimic3", "physionet2012"):
+    name = "mimic3_phenotyping" if dataset == "mimic3" else dataset
+    is_mimic = name in BENCHMARKS
+    if not is_mimic and name != "physionet2012":
         raise DataError(
-            f"The dataset must be mimic3 or physionet2012, not {dataset!r}."
+            f"The dataset must be mimic3, {', '.join(BENCHMARKS)} or physionet2012, "
+            f"not {dataset!r}."
         )
-    is_mimic = dataset == "mimic3"
+    package = getattr(tfds_builders, name)
     is_simulated = is_mimic and data is None
     # Ignoring these would train on other data than the user meant.
     if stays and not is_simulated:
@@ -31,15 +36,15 @@ def prepare_builder(
         )
     if (resources or config != "benchmark") and (is_simulated or not is_mimic):
         raise DataError(
-            "--resources and --config are for MIMIC-III's tables, given with --data."
+            "--resources and --config are for MIMIC's tables, given with --data."
         )
     if is_simulated:
         print("No --data was given, so the cohort is simulated.", file=sys.stderr)
         size: dict[str, Any] = {"stays": stays} if stays else {}
-        return mimic3_phenotyping.prepare_simulated(**size)
-    if is_mimic and data is not None:
-        return mimic3_phenotyping.prepare(data, resources=resources, config=config)
-    return physionet2012.prepare(data)
+        return package.prepare_simulated(**size)
+    if is_mimic:
+        return package.prepare(data, resources=resources, config=config)
+    return package.prepare(data)
 
 
 def load_cohort(
@@ -54,12 +59,13 @@ def load_cohort(
     """Prepares a dataset unless that has been done, and reads it into memory.
 
     Args:
-        dataset: `"mimic3"` or `"physionet2012"`.
-        data: The folder of its files. Without it, `"mimic3"` is a simulated cohort
-            and `"physionet2012"` is downloaded.
-        resources: The MIMIC-III benchmark's resource files, if they are not beside
-            the tables.
-        config: MIMIC-III as the `"benchmark"` has it, or `"clean"` of its bugs.
+        dataset: `"mimic3_phenotyping"` (or `"mimic3"`), `"mimic4_phenotyping"`,
+            `"mimic3_mortality"`, `"mimic4_mortality"` or `"physionet2012"`.
+        data: The folder of its files. Without it, a MIMIC dataset is a simulated
+            cohort and `"physionet2012"` is downloaded.
+        resources: The MIMIC benchmark's resource files, if they are not beside the
+            tables.
+        config: MIMIC as the `"benchmark"` has it, or `"clean"` of its bugs.
         stays: The size of the simulated cohort.
         steps: Keep only this many of each stay's last steps.
     """
@@ -68,7 +74,9 @@ def load_cohort(
     if dataset == "physionet2012":
         name, dataset, primary = "PhysioNet 2012", builder.name, about["label_names"][0]
     else:
-        name = "a simulated cohort" if about["simulated"] else "MIMIC-III"
+        database, task = builder.BENCHMARK.database, builder.BENCHMARK.task
+        name = "a simulated cohort" if about["simulated"] else database.name
+        name += "" if task.name == "phenotyping" else f" for {task.name}"
         name += "" if config == "benchmark" else f" ({config})"
         dataset, primary = f"{builder.name}/{config}", None
     cohort = Cohort(

@@ -1,27 +1,36 @@
-"""Turns ICD-9 diagnoses into the 25 labels."""
+"""Reads the diagnoses of the stays, and turns them into the 25 labels."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tfds_builders.account import Account
-from tfds_builders.mimic3_phenotyping.cohort import ADMISSION
-from tfds_builders.mimic3_phenotyping.sources import RawTables
-from tfds_builders.mimic3_phenotyping.variables import LABEL_NAMES
+from tfds_builders.icu.cohort import ADMISSION
+from tfds_builders.icu.sources import RawTables
+from tfds_builders.icu.variables import LABEL_NAMES
 from tfds_builders.reading.rows import MISSING, Rows
 
 _ADVICE = "Use the original file, or export this column as text"
 
 
-def _codes(rows: Rows, known: Collection[str]) -> pd.Series:
-    """Gives the ICD-9 codes, and stops if something has treated them as numbers."""
-    codes = pd.Series(rows.trimmed("ICD9_CODE").to_pylist(), dtype=object)
+class Groups(NamedTuple):
+    """Each code's label, or None if its group is not a label."""
+
+    label_of: dict[str, int | None]
+    # Where this is given, it takes the place of `label_of` for ICD-10 codes.
+    label_of_icd10: dict[str, int | None] | None = None
+
+
+def _codes(rows: Rows, column: str, known: Collection[str]) -> pd.Series:
+    """Gives the ICD codes, and stops if something has treated them as numbers."""
+    codes = pd.Series(rows.trimmed(column).to_pylist(), dtype=object)
     codes = codes.mask(codes.isin(MISSING | {r"\N"}), "")
     distinct = set(codes.unique())
 
     def refuse(bad: Collection[str], cause: str) -> None:
-        rows.refuse(codes.isin(bad).to_numpy(), "ICD9_CODE", f"{cause}. {_ADVICE}")
+        rows.refuse(codes.isin(bad).to_numpy(), column, f"{cause}. {_ADVICE}")
 
     refuse(
         [code for code in distinct if "." in code or "," in code],
@@ -46,7 +55,7 @@ def _codes(rows: Rows, known: Collection[str]) -> pd.Series:
 def read_labels(
     tables: RawTables,
     stays: pd.DataFrame,
-    label_of: dict[str, int | None],
+    groups: Groups,
     account: Account,
     *,
     clean: bool,
@@ -55,19 +64,26 @@ def read_labels(
     dictionary = tables["D_ICD_DIAGNOSES"].read()
     rows = tables["DIAGNOSES_ICD"].read()
     account.rows.update(DIAGNOSES_ICD=len(rows), D_ICD_DIAGNOSES=len(dictionary))
-    listed = set(_codes(dictionary, label_of)) - {""}
+    column, label_of = tables.database.icd_code, groups.label_of
+    listed = set(_codes(dictionary, column, label_of)) - {""}
+    codes = _codes(rows, column, listed | label_of.keys())
+    label = codes.map(label_of).to_numpy(float, na_value=np.nan)
+    if groups.label_of_icd10 is not None:
+        version = rows.ids("ICD_VERSION")
+        rows.refuse(~np.isin(version, (9, 10)), "ICD_VERSION", "expected 9 or 10")
+        newer = codes.map(groups.label_of_icd10).to_numpy(float, na_value=np.nan)
+        label = np.where(version == 10, newer, label)
     diagnoses = pd.DataFrame(
         {
             "subject": rows.ids("SUBJECT_ID"),
             "admission": rows.ids("HADM_ID"),
-            "code": _codes(rows, listed | label_of.keys()),
+            "label": label,
         }
     )
     # The benchmark ignores the codes that its dictionary lacks, label codes included.
-    counted = diagnoses.code != "" if clean else diagnoses.code.isin(listed)
+    counted = codes != "" if clean else codes.isin(listed)
     diagnoses = diagnoses[counted].merge(stays[ADMISSION].reset_index(), on=ADMISSION)
-    stay = diagnoses["index"].to_numpy()
-    label = diagnoses.code.map(label_of).to_numpy(float, na_value=np.nan)
+    stay, label = diagnoses["index"].to_numpy(), diagnoses.label.to_numpy()
     labels = np.zeros((len(stays), len(LABEL_NAMES)), np.float32)
     is_label = ~np.isnan(label)
     labels[stay[is_label], label[is_label].astype(int)] = 1

@@ -5,22 +5,26 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from tqdm import tqdm
 
 from tfds_builders.account import Account
-from tfds_builders.errors import DataError
-from tfds_builders.mimic3_phenotyping.channels import Channels
-from tfds_builders.mimic3_phenotyping.event_store import EventStore
-from tfds_builders.mimic3_phenotyping.sources import EVENT_TABLES, RawTables
-from tfds_builders.mimic3_phenotyping.values import (
+from tfds_builders.icu.channels import Channels
+from tfds_builders.icu.cohort import clock_times
+from tfds_builders.icu.databases import EVENT_TABLES
+from tfds_builders.icu.event_store import EventStore
+from tfds_builders.icu.sources import RawTables
+from tfds_builders.icu.values import (
     Dropped,
     charted_value,
     warn_of_blanked_none,
 )
-from tfds_builders.mimic3_phenotyping.variables import VARIABLE_OF_ITEM, VARIABLES
+from tfds_builders.icu.variables import VARIABLE_OF_ITEM, VARIABLES
 from tfds_builders.reading.rows import MISSING, NO_ID, Rows
 
 _NEW_EYE_OPENING_ITEM = 220739
+# What MIMIC-IV puts in place of text that it hides, and of many numbers too.
+_HIDDEN = "___"
 _IS_WANTED = np.zeros(max(VARIABLE_OF_ITEM) + 2, bool)
 _IS_WANTED[list(VARIABLE_OF_ITEM)] = True
 
@@ -42,12 +46,12 @@ class _Batch:
 class _Selector:
     """Picks the cohort's events from some rows. It runs on several threads."""
 
-    def __init__(self, stays: pd.DataFrame, clean: bool) -> None:
+    def __init__(self, stays: pd.DataFrame, stay_id: str, clean: bool) -> None:
         self._by_admission = np.argsort(stays.admission.to_numpy())
         self._admissions = stays.admission.to_numpy()[self._by_admission]
         self._subject = stays.subject.to_numpy()
         self._icustay = stays.icustay.to_numpy()
-        self._clean = clean
+        self._stay_id, self._clean = stay_id, clean
 
     def __call__(self, rows: Rows) -> _Batch:
         counts = {"read": len(rows)}
@@ -63,8 +67,8 @@ class _Selector:
         in_cohort = self._admissions[nearest] == admission
         in_cohort &= self._subject[stay] == rows.ids("SUBJECT_ID")
         icustay = np.full(len(rows), NO_ID)
-        if "ICUSTAY_ID" in rows:
-            icustay = rows.ids("ICUSTAY_ID", optional=True)
+        if self._stay_id in rows:
+            icustay = rows.ids(self._stay_id, optional=True)
         keep = np.ones(len(rows), bool)
         for cause, bad in (
             ("no HADM_ID", admission == NO_ID),
@@ -75,7 +79,7 @@ class _Selector:
             keep &= ~bad
 
         rows = rows.where(keep)
-        seconds = _chart_times(rows).astype(np.int64)
+        seconds = clock_times(rows, "CHARTTIME").astype(np.int64)
         return _Batch(counts, stay[keep], seconds, *self._readings(rows, item[keep]))
 
     def _readings(
@@ -85,11 +89,12 @@ class _Selector:
         first_item = rows.text("ITEMID")[:1].to_pylist()
         trim = self._clean or any(text != text.strip() for text in first_item)
         value = rows.trimmed("VALUE") if trim else rows.text("VALUE")
+        if "VALUENUM" in rows:
+            is_hidden = pc.equal(value, _HIDDEN)
+            value = pc.if_else(is_hidden, rows.trimmed("VALUENUM"), value)
         rows.refuse_mixed_marks("VALUE", value)
-        columns = [
-            column.dictionary_encode()
-            for column in (pa.array(item), value, rows.text("VALUEUOM"))
-        ]
+        unit = rows.text("VALUEUOM") if "VALUEUOM" in rows else pa.repeat("", len(rows))
+        columns = [c.dictionary_encode() for c in (pa.array(item), value, unit)]
         shape = [max(len(column.dictionary), 1) for column in columns]
         combined = np.ravel_multi_index([c.indices.to_numpy() for c in columns], shape)
         reading, distinct = pd.factorize(combined)
@@ -102,17 +107,6 @@ class _Selector:
         values = rows.with_decimal_points(values)
         lists = items.to_pylist(), values.to_pylist(), units.to_pylist()
         return reading, list(zip(*lists, strict=True))
-
-
-def _chart_times(rows: Rows) -> np.ndarray:
-    times = rows.times("CHARTTIME")
-    # Exports leave out midnight, so a few bare dates prove nothing.
-    if len(rows) >= 20 and rows.clock_parts("CHARTTIME") == 0:
-        raise DataError(
-            f"{rows.file}, column CHARTTIME: the dates have lost their time of day. "
-            "Export them as YYYY-MM-DD HH:MM:SS."
-        )
-    return times
 
 
 class _Readings(dict[Reading, int]):
@@ -141,8 +135,8 @@ class _Readings(dict[Reading, int]):
 def read_events(
     tables: RawTables, stays: pd.DataFrame, channels: Channels, account: Account
 ) -> EventStore:
-    select, readings = _Selector(stays, channels.clean), _Readings(channels)
-    store = EventStore(stays)
+    select = _Selector(stays, tables.database.stay_id, channels.clean)
+    readings, store = _Readings(channels), EventStore(stays)
 
     def add(batch: _Batch) -> int:
         code = np.array([readings[r] for r in batch.readings], np.int32)[batch.reading]

@@ -11,18 +11,20 @@ from tqdm import tqdm
 from tfds_builders.account import SPLITS, Account
 from tfds_builders.errors import DataError
 from tfds_builders.hourly import last_steps
-from tfds_builders.mimic3_phenotyping import resources
-from tfds_builders.mimic3_phenotyping import variables as v
-from tfds_builders.mimic3_phenotyping.channels import (
+from tfds_builders.icu import resources
+from tfds_builders.icu import variables as v
+from tfds_builders.icu.benchmarks import MORTALITY, MORTALITY_HOURS, Benchmark
+from tfds_builders.icu.channels import (
     EPSILON,
     MAX_STAY_DAYS,
     TOO_LONG,
     Channels,
     Observations,
 )
-from tfds_builders.mimic3_phenotyping.from_tables import Stays
-from tfds_builders.mimic3_phenotyping.sources import subfolder
-from tfds_builders.mimic3_phenotyping.values import (
+from tfds_builders.icu.databases import MIMIC4
+from tfds_builders.icu.from_tables import Stays
+from tfds_builders.icu.sources import subfolder
+from tfds_builders.icu.values import (
     Dropped,
     stay_file_value,
     warn_of_blanked_none,
@@ -103,14 +105,18 @@ class _StayReader:
             warn_of_blanked_none(where, self._account)
 
 
-def _lengths(rows: Rows) -> tuple[list[str], list[float]]:
-    """Gives the stays of a list file, and their lengths in hours."""
+def _names(rows: Rows) -> list[str]:
     names = rows.trimmed("stay").to_pylist()
     rows.refuse_repeats(np.array(list(map(_stem, names))), "stay")
+    return names
+
+
+def _lengths(rows: Rows) -> list[float]:
+    """Gives the hours of a list file's stays."""
     hours = rows.numbers("period_length")
     rows.refuse(hours <= 0, "period_length", "the length is not positive")
     rows.refuse(hours > 24 * MAX_STAY_DAYS, "period_length", TOO_LONG)
-    return names, hours.tolist()
+    return hours.tolist()
 
 
 def _stem(name: str) -> str:
@@ -157,15 +163,22 @@ class _Listed:
     labels: np.ndarray
 
 
-def _read_list(path: Path, found: BenchmarkFolder, seen: set[str]) -> list[_Listed]:
-    rows = Table(File(path), ["stay", "period_length", *v.LABEL_NAMES]).read()
-    names, hours = _lengths(rows)
+def _read_list(
+    path: Path, found: BenchmarkFolder, benchmark: Benchmark, seen: set[str]
+) -> list[_Listed]:
+    task = benchmark.task
+    columns = ["stay", *benchmark.database.listed, *task.label_columns]
+    if task.hours is None:
+        columns.insert(1, "period_length")
+    rows = Table(File(path), columns).read()
+    names = _names(rows)
+    hours = [task.hours] * len(names) if task.hours else _lengths(rows)
     stems = list(map(_stem, names))
     absent = np.array([stem not in found.stay_files for stem in stems])
     rows.refuse(absent, "stay", "neither train/ nor test/ has a file of that name")
     rows.refuse(np.isin(stems, list(seen)), "stay", "another split has this stay too")
     seen.update(stems)
-    labels = np.stack([rows.flags(name) for name in v.LABEL_NAMES], axis=1)
+    labels = np.stack([rows.flags(name) for name in task.label_columns], axis=1)
     paths = [found.stay_files[stem] for stem in stems]
     return list(map(_Listed, names, paths, hours, labels.astype(np.float32)))
 
@@ -181,18 +194,29 @@ def _split_off_validation(listed: dict[str, list[_Listed]], path: Path) -> None:
 
 
 def labelled_stays(
-    found: BenchmarkFolder, paths: dict[str, Path], channels: Channels, account: Account
+    found: BenchmarkFolder,
+    paths: dict[str, Path],
+    benchmark: Benchmark,
+    account: Account,
 ) -> dict[str, Stays]:
     seen: set[str] = set()
-    listed = {split: _read_list(p, found, seen) for split, p in found.lists.items()}
+    listed = {
+        split: _read_list(p, found, benchmark, seen) for split, p in found.lists.items()
+    }
+    database, test_list = benchmark.database, File(found.lists["test"])
+    if database is not MIMIC4 and has_column(test_list, *MIMIC4.listed):
+        account.warn(
+            f"{test_list} has the column stay_id, so these stays are probably of "
+            f"MIMIC-IV, whose dataset is {MIMIC4.prefix}_{benchmark.task.name}."
+        )
     if "validation" not in listed:
-        _split_off_validation(listed, paths[resources.VALIDATION_LIST])
+        _split_off_validation(listed, paths[database.validation_list])
     unlisted = len(found.stay_files) - len(seen)
     account.stays.update(
         {"read": len(found.stay_files), "removed: in no list file": unlisted}
     )
     account.stays["kept"] = len(seen)
-    reader = _StayReader(channels, account)
+    reader = _StayReader(benchmark.channels, account)
 
     def stays_of(split: str) -> Stays:
         for stay in listed[split]:
@@ -224,10 +248,16 @@ def _listed_lengths(folder: Path) -> dict[str, float]:
     lengths: dict[str, float] = {}
     for parent in [folder.parent, folder] if is_part else [folder]:
         for stem, copies in files.tables_in(parent).items():
-            if stem.endswith("listfile"):
-                table = Table(File(files.one_copy(copies)), ["stay", "period_length"])
-                names, hours = _lengths(table.read())
-                lengths.update(zip(map(_stem, names), hours, strict=True))
+            if not stem.endswith("listfile"):
+                continue
+            file = File(files.one_copy(copies))
+            if has_column(file, *MORTALITY.label_columns):
+                names = _names(Table(file, ["stay"]).read())
+                hours = [MORTALITY_HOURS] * len(names)
+            else:
+                rows = Table(file, ["stay", "period_length"]).read()
+                names, hours = _names(rows), _lengths(rows)
+            lengths.update(zip(map(_stem, names), hours, strict=True))
     return lengths
 
 
@@ -240,18 +270,31 @@ def _stay_name(path: Path) -> str:
 def new_stays(
     paths: list[Path],
     where: Path,
-    channels: Channels,
+    benchmark: Benchmark,
     account: Account,
     steps: int | None,
 ) -> list[tuple[str, np.ndarray]]:
-    reader, lengths = _StayReader(channels, account), functools.cache(_listed_lengths)
+    reader = _StayReader(benchmark.channels, account)
+    lengths, window = functools.cache(_listed_lengths), benchmark.task.hours
     names = list(map(_stay_name, paths))
     if len(set(names)) < len(names):
         names = [path.relative_to(where).as_posix() for path in paths]
-    series = []
+    stays, short = [], []
     with tqdm(paths, "Reading stays", leave=False, delay=1, disable=None) as progress:
-        for path in progress:
+        for name, path in zip(names, progress, strict=True):
             length = lengths(path.parent.absolute()).get(_stem(path.name))
-            series.append(last_steps(reader.series(path, length), steps))
+            if window and length and length < window - EPSILON:
+                short.append(name)
+            else:
+                series = reader.series(path, window or length)
+                stays.append((name, last_steps(series, steps)))
+    if short:
+        message = (
+            f"{where}: by the list files, {len(short):,} stay(s) are shorter than "
+            f"{window:g} hours, such as {short[0]}."
+        )
+        if not stays:
+            raise DataError(message)
+        account.warn(f"{message} They are left out.")
     reader.warn(where)
-    return list(zip(names, series, strict=True))
+    return stays

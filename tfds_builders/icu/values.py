@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from tfds_builders.account import Account
-from tfds_builders.mimic3_phenotyping import variables as v
-from tfds_builders.mimic3_phenotyping.channels import Channels
-from tfds_builders.mimic3_phenotyping.variables import Variable
+from tfds_builders.icu import variables as v
+from tfds_builders.icu.channels import Channels
+from tfds_builders.icu.variables import Variable
 from tfds_builders.reading.rows import MISSING
 
 

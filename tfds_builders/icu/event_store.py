@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfds_builders.account import Account
-from tfds_builders.mimic3_phenotyping.channels import EPSILON, Observations
+from tfds_builders.icu.channels import EPSILON, Observations
 
 # Events are sorted one bucket of subjects at a time, which bounds the working memory.
 _BUCKETS = 64
@@ -21,7 +21,10 @@ _SUPERSEDED = "dropped: a greater value has the same time"
 
 
 class EventStore:
-    """Events by subject, since the benchmark settles ties across a subject's stays."""
+    """Events by subject, since the benchmark settles ties across a subject's stays.
+
+    A stay's observations end at its `hours`, which may be before the stay does.
+    """
 
     def __init__(self, stays: pd.DataFrame) -> None:
         subject = pd.factorize(stays.subject)[0]
@@ -31,7 +34,7 @@ class EventStore:
         self._intime = self._origin + _seconds(stays.intime)
         self._outtime = self._origin + _seconds(stays.outtime.fillna(stays.intime))
         self._outtime[stays.outtime.isna()] = -1
-        self._hours = 24 * stays.days.to_numpy()
+        self._hours = stays.hours.to_numpy()
         self._batches: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(

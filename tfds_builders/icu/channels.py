@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfds_builders.hourly import carry_forward
-from tfds_builders.mimic3_phenotyping.variables import (
-    LABEL_NAMES,
+from tfds_builders.icu.variables import (
     VARIABLE_NAMES,
     VARIABLES,
     Variable,
@@ -89,7 +88,6 @@ class Channels:
         index = self.names.index
         return {
             "channel_names": self.names,
-            "label_names": LABEL_NAMES,
             "continuous": {
                 name: [index(name), index(f"mask->{name}")]
                 for name in VARIABLE_NAMES

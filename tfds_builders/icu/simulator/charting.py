@@ -1,7 +1,7 @@
 """Charts simulated values as lines of CHARTEVENTS and LABEVENTS.
 
 Lines are joined from ready-made pieces of text, which is several times faster than a
-CSV writer, and keeps the real files' quoting: text in quotes, numbers and times bare.
+CSV writer, and keeps the real files' quoting.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfds_builders.mimic3_phenotyping import variables as v
-from tfds_builders.mimic3_phenotyping.simulator.physiology import SIGNALS, Signal
+from tfds_builders.icu import variables as v
+from tfds_builders.icu.simulator.physiology import SIGNALS, Signal
+from tfds_builders.icu.simulator.schemas import Schema
 
-_COLUMNS = {
-    "CHARTEVENTS": "ROW_ID SUBJECT_ID HADM_ID ICUSTAY_ID ITEMID CHARTTIME STORETIME "
-    "CGID VALUE VALUENUM VALUEUOM WARNING ERROR RESULTSTATUS STOPPED",
-    "LABEVENTS": "ROW_ID SUBJECT_ID HADM_ID ITEMID CHARTTIME VALUE VALUENUM "
-    "VALUEUOM FLAG",
-}
 # Each variable's item in the older and in the newer charting system, and its unit.
 _ITEMS = {
     v.HEART_RATE: (211, 220045, "bpm"),
@@ -48,6 +43,7 @@ _OTHER_VALUES = (
 )
 _OTHER_ITEMS = (212, 547, 599, 742, 220048, 223875, 224641, 224650)
 _OTHER_LAB_ITEMS = (50868, 50912, 51221)
+_CHARTED_GLUCOSE, _HIDDEN_GLUCOSE = 220621, 50931
 _MINUTES = (0, 15, 30, 45)
 
 
@@ -75,19 +71,20 @@ def _coma_answer(variable: v.Variable, total: int, is_new: bool) -> str:
 class Chart:
     """Every item and value that can be charted, and the two open event tables."""
 
-    def __init__(self, streams: dict[str, IO[bytes]]) -> None:
-        self._streams = streams
+    def __init__(self, schema: Schema, streams: dict[str, IO[bytes]]) -> None:
+        self._schema, self._streams = schema, streams
         self._rows = dict.fromkeys(streams, 0)
         for name, stream in streams.items():
-            header = ",".join(f'"{column}"' for column in _COLUMNS[name].split())
-            stream.write(f"{header}\n".encode())
+            stream.write(schema.header(schema.event_columns[name].split()).encode())
         self._readings: list[tuple[str, str, bool]] = []
         # For each signal, what one measurement charts: `[system, level]` readings each.
         self._charted = {s: self._add_signal(s) for s in (*SIGNALS, *_ON_ADMISSION)}
+        # The laboratory has 8% of MIMIC-III's rows, and 27% of MIMIC-IV's.
+        others = _OTHER_ITEMS * 4 if schema.has_old_system else _OTHER_ITEMS[4:] * 2
         self._other = np.array(
             [
                 self._add(item, value, "", is_lab=item in _OTHER_LAB_ITEMS)
-                for item in _OTHER_ITEMS * 4 + _OTHER_LAB_ITEMS
+                for item in others + _OTHER_LAB_ITEMS
                 for value in _OTHER_VALUES
             ]
         )
@@ -95,20 +92,18 @@ class Chart:
         self._item, self._value = pa.array(items), pa.array(values)
         self._is_lab = np.array(is_lab)
 
-    @property
-    def rows(self) -> int:
-        return sum(self._rows.values())
-
-    def _add(self, item: int, value: str, unit: str, *, is_lab: bool = False) -> int:
-        quoted = '"' + value.replace('"', '""') + '"'
+    def _add(
+        self,
+        item: int,
+        value: str,
+        unit: str,
+        *,
+        is_lab: bool = False,
+        is_hidden: bool = False,
+    ) -> int:
         number = value if value.replace(".", "").isdigit() else ""
-        cells = f"{quoted},{number}," + (f'"{unit}"' if unit else "")
-        if is_lab:
-            cells += ",\n"
-        else:
-            cells = f"17525,{cells}" + (
-                ",0,0,,\n" if item > 220_000 else ',,,,"NotStopd"\n'
-            )
+        value = "___" if is_hidden else value
+        cells = self._schema.cells(item, value, number, unit, is_lab)
         self._readings.append((str(item), cells, is_lab))
         return len(self._readings) - 1
 
@@ -127,6 +122,15 @@ class Chart:
                 return [
                     *parts,
                     -1 if system else self._add(198, f"{level:g}", "points"),
+                ]
+            if signal.variable is v.GLUCOSE and not self._schema.has_old_system:
+                # MIMIC-IV hides the laboratory's text, and has a twin in the chart.
+                text = f"{level:.5g}"
+                return [
+                    self._add(_CHARTED_GLUCOSE, text, "mg/dL"),
+                    self._add(
+                        _HIDDEN_GLUCOSE, text, "mg/dL", is_lab=True, is_hidden=True
+                    ),
                 ]
             item, unit = _ITEMS[signal.variable][system], _ITEMS[signal.variable][2]
             if signal.variable is v.TEMPERATURE:
@@ -197,14 +201,16 @@ class Chart:
             if not is_lab:
                 ids += "," + stays.ICUSTAY_ID.astype(str)
             first = self._rows[name] + (10**7 if is_lab else 10**8)
-            times = [clock.take(moment[rows])] * (1 if is_lab else 2)
+            pieces = {
+                "number": pa.array(first + np.arange(len(rows))).cast(pa.string()),
+                "ids": pa.array(ids.tolist()).take(stay[when[rows]]),
+                "item": self._item.take(reading[rows]),
+                "time": clock.take(moment[rows]),
+                "cells": self._value.take(reading[rows]),
+            }
+            order_in_line = self._schema.event_pieces[name]
             lines = pc.binary_join_element_wise(
-                pa.array(first + np.arange(len(rows))).cast(pa.string()),
-                pa.array(ids.tolist()).take(stay[when[rows]]),
-                self._item.take(reading[rows]),
-                *times,
-                self._value.take(reading[rows]),
-                ",",
+                *(pieces.get(piece, piece) for piece in order_in_line), ","
             )
             if len(lines):
                 _, offsets, text = lines.buffers()

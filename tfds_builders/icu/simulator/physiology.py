@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import signal, special
 
-from tfds_builders.mimic3_phenotyping import variables as v
+from tfds_builders.icu import variables as v
 
 
 class Signal(NamedTuple):

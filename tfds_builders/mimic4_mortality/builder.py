@@ -1,0 +1,10 @@
+"""The `mimic4_mortality` dataset."""
+
+from tfds_builders.icu.benchmarks import BENCHMARKS
+from tfds_builders.icu.builder import IcuBuilder
+
+
+class Mimic4Mortality(IcuBuilder):
+    """Reads `source` or TFDS's `manual_dir`: raw tables, or the benchmark's output."""
+
+    BENCHMARK = BENCHMARKS["mimic4_mortality"]
