@@ -66,12 +66,15 @@ def test_units_count_only_in_clean(database):
 def test_hidden_values_come_from_valuenum_in_clean(database):
     stay = database.stay(9)
     database.chart(stay, 0.5, 220621, "90", VALUENUM="1")
-    database.chart(stay, 1.5, 50931, "___", VALUENUM="151")
+    database.chart(stay, 1.5, 50931, "___", VALUENUM="1.51E+02")
     database.chart(stay, 2.5, 50931, "___")
     assert database.series(9).Glucose.tolist() == [90] * 4
     clean = database.series(9, config="clean")
     assert clean.Glucose.tolist() == [90, 151, 151, 151]
     assert clean["mask->Glucose"].tolist() == [1, 1, 0, 0]
+    database.chart(stay, 3, 50931, "___", VALUENUM="high")
+    with refused("chartevents.csv, line 8, column valuenum", "plain number"):
+        database.series(9, config="clean")
 
 
 def labels_of_ninth(database, config):

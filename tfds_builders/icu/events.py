@@ -89,10 +89,9 @@ class _Selector:
         first_item = rows.text("ITEMID")[:1].to_pylist()
         trim = self._clean or any(text != text.strip() for text in first_item)
         value = rows.trimmed("VALUE") if trim else rows.text("VALUE")
-        if "VALUENUM" in rows:
-            is_hidden = pc.equal(value, _HIDDEN)
-            value = pc.if_else(is_hidden, rows.trimmed("VALUENUM"), value)
         rows.refuse_mixed_marks("VALUE", value)
+        if "VALUENUM" in rows:
+            value = _unhidden(rows, value)
         unit = rows.text("VALUEUOM") if "VALUEUOM" in rows else pa.repeat("", len(rows))
         columns = [c.dictionary_encode() for c in (pa.array(item), value, unit)]
         shape = [max(len(column.dictionary), 1) for column in columns]
@@ -107,6 +106,15 @@ class _Selector:
         values = rows.with_decimal_points(values)
         lists = items.to_pylist(), values.to_pylist(), units.to_pylist()
         return reading, list(zip(*lists, strict=True))
+
+
+def _unhidden(rows: Rows, value: pa.Array) -> pa.Array:
+    """Puts VALUENUM, written as a plain decimal, wherever `value` is hidden."""
+    is_hidden = pc.equal(value, _HIDDEN)
+    hidden = rows.where(is_hidden.to_numpy(zero_copy_only=False))
+    numbers = pa.array(hidden.numbers("VALUENUM", optional=True), from_pandas=True)
+    text = numbers.cast(pa.string()).fill_null("")
+    return pc.replace_with_mask(value, is_hidden, text)
 
 
 class _Readings(dict[Reading, int]):
