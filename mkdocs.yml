@@ -14,6 +14,9 @@ nav:
   - Data:
       - datasets.md
       - mimic3.md
+      - mimic4.md
+      - mortality.md
+      - meds.md
       - physionet2012.md
       - file-forms.md
       - your-own-data.md

@@ -11,16 +11,23 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
+import tfds_builders
+from tests.builders import made_up
 from tests.builders.helpers import examples
-from tfds_builders import format_account, mimic3_phenotyping, physionet2012
+from tfds_builders import format_account
+from tfds_builders.icu.benchmarks import BENCHMARKS
 
 STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.filterwarnings("ignore:The outcome files list")
-@pytest.mark.parametrize("package", [mimic3_phenotyping, physionet2012])
-def test_stored_copy_is_what_is_built_today(package, database, challenge):
-    source = challenge if package is physionet2012 else database.write()
+@pytest.mark.parametrize("dataset", [*BENCHMARKS, "physionet2012"])
+def test_stored_copy_is_what_is_built_today(dataset, challenge, tmp_path):
+    package, source = getattr(tfds_builders, dataset), challenge
+    if dataset in BENCHMARKS:
+        prefix, task = dataset.split("_")
+        kind = made_up.Database if prefix == "mimic3" else made_up.Database4
+        source = kind(tmp_path / "tables", task).write()
     built = package.prepare(source)
     expected = examples(built)
     stored = STORED / f"{built.name}-{built.version}"
