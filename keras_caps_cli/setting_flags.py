@@ -46,7 +46,8 @@ def _flag(setting: Setting, task: Task) -> tuple[str, dict[str, Any]]:
 
 
 def _shown_default(setting: Setting, task: Task) -> str:
-    presets = {key: values.get(setting.name) for key, values in task.presets.items()}
+    presets = {key: task.defaults(key)[setting.name] for key in task.presets}
+    presets = {k: v for k, v in presets.items() if v != task.defaults()[setting.name]}
     parts = [] if setting.default is None else [str(setting.default)]
     parts += [
         f"{k}: {v}" for k, v in {**setting.by, **presets}.items() if v is not None

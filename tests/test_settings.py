@@ -54,7 +54,7 @@ def test_help_shows_the_defaults_of_presets_networks_and_routings():
     def shown(job):
         return " ".join(job_parser(job).format_help().split())
 
-    assert "(default: 0.003; physionet2012: 0.001)" in shown("phenotyping")
+    assert "(default: 0.003; physionet2012: 0.002)" in shown("phenotyping")
     assert "(default: em: 3; dynamic: 3; agglomerative: 5" in shown("phenotyping")
     assert "(default: 4; capsnet: 32; matrix: 8)" in shown("image_classification")
 

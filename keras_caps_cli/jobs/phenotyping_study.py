@@ -10,7 +10,12 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from keras_caps.settings import DEFAULT_STUDY_MODELS, PHENOTYPING, STUDY_MODELS
+from keras_caps.settings import (
+    DEFAULT_STUDY_MODELS,
+    HARD_CASES,
+    PHENOTYPING,
+    STUDY_MODELS,
+)
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
 from keras_caps_cli.setting_flags import add_setting_flags, given
@@ -20,6 +25,7 @@ _COUNTS = {
     "seeds": (5, "runs of each model, with seeds counted up from --seed"),
     "sweep_epochs": (2, "the length of each run of the sweep"),
     "sweep_seeds": (3, "the seeds of the sweep, at most --seeds"),
+    "hard_seeds": (3, "the seeds of the hard cases, at most --seeds"),
     "resamples": (1000, "bootstrap samples"),
 }
 
@@ -44,6 +50,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="learning rates for spectral and EM capsules; none for no sweep "
         "(default: 0.001 0.01 0.1)",
     )
+    group.add_argument(
+        "--hard-cases",
+        nargs="+",
+        choices=HARD_CASES,
+        default=(),
+        help="also compare spectral capsules with the baselines on combinations of "
+        "labels that training lacks, or with a tenth of the data",
+    )
     for name, (default, meaning) in _COUNTS.items():
         group.add_argument(
             f"--{name.replace('_', '-')}",
@@ -59,7 +73,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `study_phenotyping` that the flags stand for."""
-    own = ("models", "sweep_rates", *_COUNTS, "overwrite")
+    own = ("models", "sweep_rates", "hard_cases", *_COUNTS, "overwrite")
     shared = given(flags, PHENOTYPING, _SET_BY_THE_STUDY) | preset(flags)
     return shared | {name: getattr(flags, name) for name in own}
 

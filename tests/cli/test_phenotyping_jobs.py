@@ -54,7 +54,7 @@ def test_physionet_has_defaults_of_its_own_that_flags_override():
     settings = phenotyping.settings(job_parser("phenotyping").parse_args(words))
     del settings["overwrite"]
     settings = complete(settings)
-    assert (settings["capsule_dropout"], settings["dropout"]) == (0.2, 0)
+    assert (settings["weight_decay"], settings["dropout"]) == (1, 0)
 
 
 @pytest.mark.slow

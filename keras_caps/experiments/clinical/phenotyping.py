@@ -8,13 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_caps.experiments.clinical import scores
 from keras_caps.experiments.clinical.cohort import Cohort
-from keras_caps.experiments.clinical.earlier_runs import as_read_in, reading_setting
+from keras_caps.experiments.clinical.earlier_runs import (
+    RECALIBRATED,
+    as_read_in,
+    as_set_in,
+    reading_setting,
+)
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
-from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.risks import (
+    RATIO,
+    predicted_over_observed,
+    recalibrate,
+    risks_of,
+)
 from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
 from keras_caps.experiments.runs.settings import check_used
@@ -54,12 +65,19 @@ class PhenotypingResult:
             f"{metrics['model']} on {data['name']}: {data['stays']['test']:,} test "
             f"stays, epoch {metrics['best_epoch']} of {len(metrics['history'])}",
             "",
-            line("", "AUROC", "baseline", "AUPRC", "baseline", "positives"),
+            line(
+                "", "AUROC", "baseline", "AUPRC", "baseline", "positives", "predicted"
+            ),
         ]
         for name, *pair in rows:
             cells = [shown(row[key]) for key in ("auroc", "auprc") for row in pair]
-            lines.append(line(name, *cells, pair[0].get("positives", "")).rstrip())
+            if ratio := pair[0].get(RATIO):
+                cases = [pair[0]["positives"], round(ratio * pair[0]["positives"])]
+            else:
+                cases = [pair[0].get("positives", "")]
+            lines.append(line(name, *cells, *cases).rstrip())
         lines += ["", "The baseline predicts each label's frequency in training."]
+        lines.append("The predicted number of positives is the sum of the risks.")
         if any(row["auroc"] is None for row in test["labels"].values()):
             lines.append(
                 "A label with no positive or no negative test case is undefined, "
@@ -80,6 +98,8 @@ def train_phenotyping(
 ) -> PhenotypingResult:
     """Trains a network, scores it, and writes `model.keras` and `metrics.json`.
 
+    The model's risks are recalibrated on the validation split.
+
     Args:
         cohort: The data.
         out: The run's folder. An unfinished run there with the same data and
@@ -95,13 +115,13 @@ def train_phenotyping(
     Raises:
         InputError: If a setting or the folder cannot be used, or training diverges.
     """
-    chosen = complete(settings)
+    chosen, noted = as_set_in(settings, out, overwrite)
     check_used(PHENOTYPING, settings, None if overwrite else out)
-    check_primary_weight(cohort, chosen)
+    check_primary_weight(cohort, settings)
     cohort = as_read_in(cohort, out, overwrite)
     with RunFolder(
         out,
-        run_settings(cohort, chosen),
+        run_settings(cohort, chosen) | noted,
         outputs=(MODEL, METRICS),
         overwrite=overwrite,
         defaults=PHENOTYPING.defaults(),
@@ -109,13 +129,20 @@ def train_phenotyping(
         data = TrainingCohort(cohort, chosen["steps"])
         model = data.network(chosen)
         history = fit_network(model, data, chosen, folder=run, verbose=verbose)
+        if RECALIBRATED in run.settings:
+            model = recalibrate(model, data)
         metrics = save_results(model, data, history, run)
     return PhenotypingResult(model, metrics, run.path)
 
 
-def check_primary_weight(cohort: Cohort, settings: dict[str, Any]) -> None:
-    is_set = settings["primary_weight"] != PHENOTYPING.defaults()["primary_weight"]
-    if is_set and cohort.primary_label is None:
+def check_primary_weight(cohort: Cohort, given: dict[str, Any]) -> None:
+    usual = [
+        PHENOTYPING.defaults(p)["primary_weight"] for p in (None, given.get("preset"))
+    ]
+    if (
+        given.get("primary_weight", usual[0]) not in usual
+        and cohort.primary_label is None
+    ):
         warnings.warn(
             f"There is no use for primary_weight: {cohort.name} has no primary label.",
             stacklevel=3,
@@ -138,19 +165,23 @@ def save_results(
     cohort = data.cohort
     names, test = cohort.label_names, cohort.test.labels
     frequencies = scores.label_frequencies(cohort.train.labels, len(test))
-    held_out = cohort.validation.labels, data.predict(model, "validation")
-    metrics = {
+    held_out = cohort.validation.labels, risks_of(model, data, "validation")
+    risks = risks_of(model, data, "test")
+    metrics: dict[str, Any] = {
         "format": FORMAT,
         "data": cohort.describe(),
         "model": model.name,
         "parameters": count_parameters(model),
         "routing_path": routing_path(history),
         "best_epoch": history[-1]["best_epoch"],
-        "test": scores.summary(test, data.predict(model, "test"), names),
+        "test": scores.summary(test, risks, names),
         "validation": scores.summary(*held_out, names),
         "label_frequency_baseline": scores.summary(test, frequencies, names),
         "history": history,
     }
+    ratios = predicted_over_observed(test, risks, np.ones((len(test), 1)))
+    for name, (ratio,) in zip(names, ratios, strict=True):
+        metrics["test"]["labels"][name][RATIO] = ratio
     with run.writing(MODEL) as path:
         model.save(path)
     run.write_json(METRICS, metrics)

@@ -11,6 +11,7 @@ import pandas as pd
 from keras_caps.experiments.clinical import bootstrap, pose_analysis, scores
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
+from keras_caps.experiments.clinical.risks import predicted_over_observed
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.clinical.windows import last_windows
 from keras_caps.experiments.runs.errors import InputError
@@ -19,7 +20,7 @@ from keras_caps.models.summaries import SUMMARIES
 # The methods of `Analysis` that give a table, and the names of their files.
 TABLES = (
     "scores", "differences", "runs", "curves", "sweep", "reliability", "subgroups",
-    "pose_shares", "pose_correlations",
+    "calibration", "pose_shares", "pose_correlations",
 )  # fmt: skip
 # Scores of a smaller group of stays would come close to describing single patients.
 SMALLEST_GROUP = 10
@@ -69,13 +70,11 @@ class Analysis:
 
         # By model: [seeds, targets, metrics, resamples], then without the seeds.
         self._by_seed = {
-            arm: np.stack(
-                [scores.all_metrics(labels, r.scores[-1], counts) for r in runs]
-            )
+            arm: np.stack([scores.all_metrics(labels, r.final, counts) for r in runs])
             for arm, runs in trained.items()
         }
         self.final = {
-            arm: _over_seeds(arm, found) for arm, found in self._by_seed.items()
+            arm: over_seeds(arm, found) for arm, found in self._by_seed.items()
         }
         self._curve_arms = [
             arm
@@ -86,8 +85,8 @@ class Analysis:
         held = cohort.validation.labels
         held_counts = bootstrap.draw_counts(len(held), resamples)
         self.swept_loss = {
-            (arm, rate): _over_seeds(
-                arm, [self._loss(held, run.scores[-1], held_counts) for run in runs]
+            (arm, rate): over_seeds(
+                arm, [self._loss(held, run.final, held_counts) for run in runs]
             )
             for (arm, rate), runs in swept.items()
         }
@@ -108,7 +107,7 @@ class Analysis:
             ]
             for run in self.trained[arm]
         ]
-        return _over_seeds(arm, np.mean(losses, axis=1))
+        return over_seeds(arm, np.mean(losses, axis=1))
 
     def _cells(self) -> Iterator[tuple[tuple[int, int], dict[str, str]]]:
         for i, j in np.ndindex(len(self.targets), len(scores.METRICS)):
@@ -198,6 +197,28 @@ class Analysis:
         columns = ["model", "learning_rate", "seeds", "diverged", *_INTERVAL]
         return pd.DataFrame(rows, columns=columns)
 
+    def calibration(self) -> pd.DataFrame:
+        """Predicted over observed cases, and the same `before` recalibration."""
+        labels, counts, rows = self._labels, self._counts, []
+        for arm, runs in self.trained.items():
+            after = [predicted_over_observed(labels, r.final, counts) for r in runs]
+            before = [
+                predicted_over_observed(labels, r.scores[-1], counts[:, :1])
+                for r in runs
+            ]
+            rows += [
+                {"model": arm, "target": name}
+                | bootstrap.interval(ratio)
+                | {"before": raw}
+                for name, ratio, (raw,) in zip(
+                    self.cohort.label_names,
+                    over_seeds(arm, after),
+                    np.mean(before, axis=0),
+                    strict=True,
+                )
+            ]
+        return pd.DataFrame(rows)
+
     def reliability(self) -> pd.DataFrame:
         """Predicted against observed risk, in up to ten bins of equal size."""
         rows = []
@@ -213,7 +234,7 @@ class Analysis:
                 continue
             by_seed = []
             for run in runs:
-                pairs = np.stack([run.scores[-1][:, column][known], labels[known]], 1)
+                pairs = np.stack([run.final[:, column][known], labels[known]], 1)
                 parts = np.array_split(pairs[pairs[:, 0].argsort(kind="stable")], bins)
                 by_seed.append([(*part.mean(axis=0), len(part)) for part in parts])
             rows += [(arm, target, *row) for row in np.mean(by_seed, axis=0)]
@@ -231,10 +252,10 @@ class Analysis:
                 continue
             labels, counts = self._labels[members][:, column], self._counts[members]
             found = [
-                scores.metrics_of(labels, run.scores[-1][members][:, column], counts)
+                scores.metrics_of(labels, run.final[members][:, column], counts)
                 for run in runs
             ]
-            means = zip(scores.METRICS, _over_seeds(arm, found), strict=True)
+            means = zip(scores.METRICS, over_seeds(arm, found), strict=True)
             for metric, mean in means:
                 estimate = bootstrap.interval(mean).values()
                 rows.append((group, members.sum(), arm, target, metric, *estimate))
@@ -290,7 +311,7 @@ def _diverged(run: Run) -> bool:
     return not run.history or not np.isfinite(run.history[-1].get("loss", 0))
 
 
-def _over_seeds(arm: str, values: Any) -> np.ndarray:
+def over_seeds(arm: str, values: Any) -> np.ndarray:
     # Each model draws its seeds on its own, whichever others are in the study.
     return bootstrap.mean_over_seeds(np.asarray(values), zlib.crc32(arm.encode()))
 

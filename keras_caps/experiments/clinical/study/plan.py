@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from keras_caps.experiments.clinical.cohort import Cohort
-from keras_caps.experiments.clinical.earlier_runs import as_read_in
+from keras_caps.experiments.clinical.earlier_runs import as_read_in, as_set_in
 from keras_caps.experiments.clinical.phenotyping import (
     check_primary_weight,
     run_settings,
 )
 from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.clinical.study import figures, report
+from keras_caps.experiments.clinical.study import hard_cases as hard
 from keras_caps.experiments.clinical.study.analysis import (
     TABLES,
     Analysis,
@@ -27,7 +30,13 @@ from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.experiments.runs.settings import check_used
-from keras_caps.settings import DEFAULT_STUDY_MODELS, PHENOTYPING, STUDY_MODELS
+from keras_caps.settings import (
+    BASELINES,
+    DEFAULT_STUDY_MODELS,
+    HARD_CASES,
+    PHENOTYPING,
+    STUDY_MODELS,
+)
 
 REPORT = "report.html"
 _DESIGN = "study.json"
@@ -43,6 +52,8 @@ def study_phenotyping(
     sweep_rates: Sequence[float] = (0.001, 0.01, 0.1),
     sweep_epochs: int = 2,
     sweep_seeds: int = 3,
+    hard_cases: Sequence[str] = (),
+    hard_seeds: int = 3,
     resamples: int = 1000,
     overwrite: bool = False,
     verbose: bool = True,
@@ -61,6 +72,10 @@ def study_phenotyping(
         sweep_rates: The learning rates to try spectral and EM capsules at.
         sweep_epochs: The length of each run of that sweep.
         sweep_seeds: Its number of seeds, at most `seeds`.
+        hard_cases: Further tests of spectral capsules against the baselines among
+            `models`. `"combinations"` trains on stays with at most one label, and
+            scores those with several. `"tenth"` has a tenth of the stays.
+        hard_seeds: Their number of seeds, at most `seeds`.
         resamples: The number of bootstrap samples.
         overwrite: Replace the study that is in `out`.
         verbose: Show progress on standard error.
@@ -75,6 +90,7 @@ def study_phenotyping(
         "seeds": seeds,
         "sweep_epochs": sweep_epochs,
         "sweep_seeds": sweep_seeds,
+        "hard_seeds": hard_seeds,
         "resamples": resamples,
     }
     _check(models, counts, settings)
@@ -83,14 +99,24 @@ def study_phenotyping(
     models = [arm for arm in STUDY_MODELS if arm in models]
     if len(cohort.label_names) < 2 and "spread" in models:
         models.remove("spread")  # It compares labels with one another.
-    base, rates = complete(settings), sorted(set(sweep_rates))
+    base, noted = as_set_in(settings, out, overwrite)
+    rates = sorted(set(sweep_rates))
     variants = [STUDY_MODELS[arm] for arm in models]
     check_used(PHENOTYPING, settings, None if overwrite else out, variants)
-    check_primary_weight(cohort, base)
+    check_primary_weight(cohort, settings)
+    hard_range = range(base["seed"], base["seed"] + min(seeds, hard_seeds))
+    hard.check(cohort, hard_cases, hard_range)
+    cases = [case for case in HARD_CASES if case in hard_cases]
+    if cases and not {*models} & {*BASELINES}:
+        raise InputError(f"`hard_cases` needs one of {BASELINES} among `models`.")
     usual = study_phenotyping.__kwdefaults__ or {}
     for name in "sweep_epochs", "sweep_seeds":
         if not rates and counts[name] != usual[name]:
             warnings.warn(f"There is no use for {name} without a sweep.", stacklevel=2)
+    if not cases and hard_seeds != usual["hard_seeds"]:
+        warnings.warn(
+            "There is no use for hard_seeds without hard_cases.", stacklevel=2
+        )
 
     # A run's arm, its learning rate if it is in the sweep, and its settings.
     plan: list[tuple[str, float | None, dict[str, Any]]] = []
@@ -109,9 +135,10 @@ def study_phenotyping(
     plan.sort(key=lambda run: run[1] is not None)
 
     # The design changes no single run, so it may differ when a study resumes.
-    design = {"models": models, "sweep_rates": rates} | counts
-    recorded = run_settings(cohort, base)
-    outputs = (REPORT, _DESIGN, *(f"{name}.csv" for name in (*TABLES, "verdicts")))
+    design = {"models": models, "sweep_rates": rates, "hard_cases": cases} | counts
+    recorded = run_settings(cohort, base) | noted
+    tables = (*TABLES, "verdicts", *["hard_cases"] * bool(cases))
+    outputs = (REPORT, _DESIGN, *(f"{name}.csv" for name in tables))
     with RunFolder(
         out,
         recorded,
@@ -140,10 +167,46 @@ def study_phenotyping(
                 runs.setdefault(arm, []).append(run)
             else:
                 sweep.setdefault((arm, rate), []).append(run)
+        del data
+        tried_hard = {
+            case: _run_hard_case(
+                cohort, case, models, base, hard_range, folder, verbose
+            )
+            for case in cases
+        }
         if verbose:
             print("\nResampling, and writing the report.", file=sys.stderr)
-        _write(Analysis(cohort, runs, sweep, base, resamples), folder, design)
+        analysis = Analysis(cohort, runs, sweep, base, resamples)
+        _write(analysis, hard.table(cohort, tried_hard, resamples), folder, design)
     return folder.path / REPORT
+
+
+def _run_hard_case(
+    cohort: Cohort,
+    case: str,
+    models: Sequence[str],
+    base: dict[str, Any],
+    seeds: range,
+    folder: RunFolder,
+    verbose: bool,
+) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {
+        m: [] for m in models if m in ("spectral", *BASELINES)
+    }
+    epochs = base["epochs"] * hard.EPOCH_FACTORS[case]
+    for seed in seeds:
+        is_new_data = case == hard.TENTH or seed == seeds[0]
+        if is_new_data:
+            data = TrainingCohort(hard.reduced(cohort, case, seed), base["steps"])
+        for arm in (arm for arm in runs if is_new_data or arm != "logistic"):
+            name = f"{case}-{arm}-seed{seed}"
+            if verbose:
+                print(f"\nHard case: {name}", file=sys.stderr)
+            chosen = base | STUDY_MODELS[arm] | {"seed": seed, "epochs": epochs}
+            runs[arm].append(
+                run_once(data, folder, name, chosen, split="test", verbose=verbose)
+            )
+    return runs
 
 
 def _check(
@@ -165,10 +228,17 @@ def _check(
         raise InputError(f"The study sets {sorted(fixed)} itself. Use `models`.")
 
 
-def _write(analysis: Analysis, folder: RunFolder, design: dict[str, Any]) -> None:
+def _write(
+    analysis: Analysis,
+    hard_scores: pd.DataFrame,
+    folder: RunFolder,
+    design: dict[str, Any],
+) -> None:
     folder.write_json(_DESIGN, design)
     tables = {name: getattr(analysis, name)() for name in TABLES}
-    tables["verdicts"] = verdicts(analysis, tables["pose_shares"])
+    tables["verdicts"] = verdicts(analysis, tables["pose_shares"], hard_scores)
+    if not hard_scores.empty:
+        tables["hard_cases"] = hard_scores
     for name, table in tables.items():
         with folder.writing(f"{name}.csv") as path:
             write_csv(table, path)

@@ -10,11 +10,13 @@ import pandas as pd
 
 from keras_caps.experiments.clinical import scores
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.phenotyping import SIMULATED
 from keras_caps.experiments.clinical.study.analysis import (
     SMALLEST_GROUP,
     headline_targets,
 )
+from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
 from keras_caps.experiments.runs.run_folder import versions
 from keras_caps.models.summaries import SUMMARIES
 
@@ -32,6 +34,18 @@ _MODELS = {
     "alike and does not aim at calibrated risks",
     "dynamic": "capsules with dynamic routing",
     "agglomerative": "capsules with agglomerative routing",
+}
+_HARD_CASES = {
+    COMBINATIONS: (
+        "Combinations that training lacked",
+        "Training and validation have only stays with at most one label. A label's "
+        "test cases are those in stays with two or more, against all stays without it.",
+    ),
+    TENTH: (
+        "A tenth of the data",
+        "Each seed draws a tenth of the training and validation stays, the same for "
+        "all models. Ten times the epochs are allowed, and nothing is tuned again.",
+    ),
 }
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: white;
@@ -58,8 +72,9 @@ def page(
     parts = [
         *_opening(cohort, tables, settings),
         *_scores(cohort, tables),
+        *_hard_cases(cohort, tables, settings),
         *_training(tables, images, settings),
-        *_calibration(cohort, tables, images),
+        *_calibration(cohort, tables, images, settings),
         *_poses(cohort, tables, images, settings),
         *_appendix(cohort, tables, settings),
     ]
@@ -137,6 +152,32 @@ def _scores(cohort: Cohort, tables: Tables) -> Iterator[str]:
         yield _table(headline(against, "model", "+.3f"))
 
 
+def _hard_cases(
+    cohort: Cohort, tables: Tables, settings: Mapping[str, Any]
+) -> Iterator[str]:
+    if "hard_cases" not in tables:
+        return
+    yield _text("Hard cases", "h2")
+    yield _text(
+        "These claims are not the paper's. One held if spectral capsules lead "
+        "every baseline in macro AUROC. The figures are AUROCs, over "
+        f"{min(settings['seeds'], settings['hard_seeds'])} seed(s)."
+    )
+    leading = [*headline_targets(cohort), scores.MACRO]
+    auroc = tables["hard_cases"].query("metric == 'auroc'")
+    for case, rows in auroc[auroc["target"].isin(leading)].groupby("case", sort=False):
+        title, design = _HARD_CASES[str(case)]
+        yield _text(title, "h3")
+        yield _text(design)
+        yield _table(_grid(rows, "model", "target", ".3f"))
+        rows = rows[rows["model"] != "spectral"]
+        lead = rows.assign(
+            value=rows["lead"], low=rows["lead_low"], high=rows["lead_high"]
+        )
+        yield _text("Spectral capsules less each baseline, with paired intervals:")
+        yield _table(_grid(lead, "model", "target", "+.3f"))
+
+
 def _training(
     tables: Tables, images: Mapping[str, bytes], settings: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -166,11 +207,22 @@ def _training(
 
 
 def _calibration(
-    cohort: Cohort, tables: Tables, images: Mapping[str, bytes]
+    cohort: Cohort,
+    tables: Tables,
+    images: Mapping[str, bytes],
+    settings: Mapping[str, Any],
 ) -> Iterator[str]:
     brier = tables["scores"].query("metric == 'brier'")
     brier = pd.concat(brier[brier["target"] == t] for t in headline_targets(cohort))
     yield _text("Calibration", "h2")
+    if settings.get(RECALIBRATED):
+        yield _text(
+            "Every model is recalibrated on the validation split. Only the curves of "
+            "convergence, its claim and the sweep are from before that step."
+        )
+    yield _text("Predicted over observed cases. The ideal is 1.")
+    ratios = tables["calibration"].rename(columns={"target": "label"})
+    yield _table(_grid(ratios, "label", "model", ".2f"))
     yield _text("The Brier score is the mean squared error of a risk. Lower is better.")
     yield _table(_grid(brier, "model", "target", ".4f"))
     if "reliability" in images:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from keras_caps.experiments.clinical import phenotyping, scores
+from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.prediction import pose_core
+from keras_caps.experiments.clinical.risks import recalibrate, risks_of
 from keras_caps.experiments.runs.errors import Diverged
 from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.experiments.runs.training import History
@@ -24,6 +26,7 @@ POSE_STAGES = ("untrained", "trained")
 class Run:
     """`scores` has, for each epoch, the predictions of the best model by then.
 
+    Those are the network's own, before the recalibration that ends a run.
     A run that diverged in its first epoch has no history, and predicts the label
     frequencies.
     """
@@ -33,6 +36,12 @@ class Run:
     history: History
     scores: list[np.ndarray]
     poses: dict[str, np.ndarray]
+    recalibrated: np.ndarray | None = None
+
+    @property
+    def final(self) -> np.ndarray:
+        """The predictions of the saved model."""
+        return self.scores[-1] if self.recalibrated is None else self.recalibrated
 
 
 def run_once(
@@ -76,7 +85,12 @@ def run_once(
         history,
         [saved[epoch] for epoch in best] or [fallback],
         {stage: load(f"poses-{stage}") for stage in stages},
+        load(RECALIBRATED) if history and _recalibrates(folder, split) else None,
     )
+
+
+def _recalibrates(folder: RunFolder, split: str) -> bool:
+    return split == "test" and RECALIBRATED in folder.settings
 
 
 def _train(
@@ -109,6 +123,9 @@ def _train(
         history = []
         if verbose:
             print(error, file=sys.stderr)
+    if history and _recalibrates(folder, split):
+        model = recalibrate(model, data)
+        save(RECALIBRATED, risks_of(model, data, split))
     if history and split == "test":
         phenotyping.save_results(model, data, history, folder)
     if history and poses:

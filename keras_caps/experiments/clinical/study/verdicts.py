@@ -6,6 +6,7 @@ import pandas as pd
 from keras_caps.experiments.clinical import bootstrap, scores
 from keras_caps.experiments.clinical.pose_analysis import LEVEL
 from keras_caps.experiments.clinical.study.analysis import Analysis
+from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
 
 HELD, FAILED, UNCLEAR = "held", "did not hold", "cannot be told apart"
 UNTESTED = "not tested"
@@ -17,24 +18,35 @@ _RIVALS = {
     "no-skip": "The skip connection helps",
     "spread": "Cross-entropy does better than the spread loss",
 }
+_HARD_CASES = {
+    COMBINATIONS: "Capsules are ahead on combinations of labels that training lacked",
+    TENTH: "Capsules are ahead with a tenth of the data",
+}
 
 
 def judge(advantage: np.ndarray, measure: str) -> tuple[str, str]:
     """A claim holds if the whole interval of its `advantage` is above 0."""
-    value, low, high = bootstrap.interval(advantage).values()
+    return _judged(measure, **bootstrap.interval(advantage))
+
+
+def _judged(measure: str, value: float, low: float, high: float) -> tuple[str, str]:
     if np.isnan(low):
         return UNTESTED, f"{measure}: undefined."
     verdict = HELD if low > 0 else FAILED if high < 0 else UNCLEAR
     return verdict, f"{measure}: {value:+.4f} ({low:+.4f} to {high:+.4f})."
 
 
-def verdicts(analysis: Analysis, pose_shares: pd.DataFrame) -> pd.DataFrame:
+def verdicts(
+    analysis: Analysis, pose_shares: pd.DataFrame, hard_scores: pd.DataFrame
+) -> pd.DataFrame:
     found = {
         "Spectral capsules converge faster than EM capsules": _convergence(analysis),
         "Spectral capsules stand higher learning rates": _robustness(analysis),
         **{claim: _higher_score(analysis, arm) for arm, claim in _RIVALS.items()},
         "Poses track hand-made clinical features": _poses(pose_shares),
     }
+    for case, rows_of_case in hard_scores.groupby("case", sort=False):
+        found[_HARD_CASES[str(case)]] = _ahead_of_all(rows_of_case)
     rows = [(claim, *outcome) for claim, outcome in found.items()]
     return pd.DataFrame(rows, columns=["claim", "verdict", "evidence"])
 
@@ -73,6 +85,19 @@ def _higher_score(analysis: Analysis, rival: str) -> tuple[str, str]:
     lead = analysis.final["spectral"] - analysis.final[rival]
     micro_auroc = analysis.targets.index(scores.MICRO), scores.METRICS.index("auroc")
     return judge(lead[micro_auroc], f"Test micro AUROC, spectral less {rival}")
+
+
+def _ahead_of_all(table: pd.DataFrame) -> tuple[str, str]:
+    """Judged by the baseline whose interval is the worst for capsules."""
+    rivals = table[
+        (table["target"] == scores.MACRO)
+        & (table["metric"] == "auroc")
+        & (table["model"] != "spectral")
+    ]
+    end = "lead_high" if (rivals["lead_high"] < 0).any() else "lead_low"
+    worst = rivals.sort_values(end).iloc[0]
+    measure = f"Test macro AUROC, spectral less {worst['model']}"
+    return _judged(measure, *worst[["lead", "lead_low", "lead_high"]])
 
 
 def _poses(pose_shares: pd.DataFrame) -> tuple[str, str]:

@@ -1,0 +1,56 @@
+"""From a trained network's scores to risks that match the cases that occur."""
+
+import keras
+import numpy as np
+from scipy import stats
+
+from keras_caps.experiments.clinical import bootstrap
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.models.recalibration import as_risks, recalibrated
+
+RATIO = "predicted_over_observed"
+# A count of 100 has a standard error of a tenth. Fewer say too little of a frequency.
+_ENOUGH_CASES = 100
+_SAME_FREQUENCY_LEVEL = 0.01
+
+
+def recalibrate(model: keras.Model, data: EncodedCohort) -> keras.Model:
+    """A copy of a model made by `data.network`, fitted to the validation split."""
+    train, held = data.cohort.train.labels, data.cohort.validation.labels
+    scores = risks_of(model, data, "validation")
+    return recalibrated(model, scores, held, frequencies=rare_frequencies(train, held))
+
+
+def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
+    """The whole model's output on a split."""
+    return as_risks(model, data.predict(model, split))
+
+
+def rare_frequencies(train: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The frequency in both splits of each label with few cases in `held`, else NaN.
+
+    It is NaN too where the splits disagree, as they do if training was oversampled.
+    """
+    found = np.full(train.shape[1], np.nan)
+    for label, columns in enumerate(zip(train.T, held.T, strict=True)):
+        table = np.array([[(y == 1).sum(), (y == 0).sum()] for y in columns])
+        is_rare = 0 < table[1].min() < _ENOUGH_CASES
+        if is_rare and stats.fisher_exact(table).pvalue > _SAME_FREQUENCY_LEVEL:
+            found[label] = table[:, 0].sum() / table.sum()
+    return found
+
+
+def predicted_over_observed(
+    labels: np.ndarray, risks: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """The sum of the risks over the number of cases, as `[labels, resamples]`."""
+    predicted, observed = (
+        np.array(
+            [
+                bootstrap.mean_score(*pair, counts)
+                for pair in zip(labels.T, x.T, strict=True)
+            ]
+        )
+        for x in (risks, labels)
+    )
+    return predicted / np.where(observed > 0, observed, np.nan)
