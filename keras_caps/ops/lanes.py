@@ -202,6 +202,13 @@ def shuffle(a: Lanes, b: Lanes, order: Sequence[int]) -> Lanes:
     return Lanes(_emit(f"shufflevector {_FLOATS} {a}, {_FLOATS} {b}, {picks}"))
 
 
+def across_lanes(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """Reduces the lanes, and gives the result in each."""
+    for shift in range(WIDTH.bit_length() - 1):
+        x = combine(x, shuffle(x, x, [lane ^ (1 << shift) for lane in range(WIDTH)]))
+    return x
+
+
 def sqrt(x: Lanes) -> Lanes:
     return Lanes(_emit(f"call {_FLOATS} @llvm.sqrt.{_SUFFIX}({_FLOATS} {x})"))
 

@@ -16,7 +16,7 @@ def _groups(tile: Tile, *arrays: Array) -> Iterator[tuple]:
         for p in loop(parents):
             # The product lets a NaN through.
             longest.set(maximum(longest, parts[0][p]) + 0 * parts[0][p])
-        yield longest, *parts
+        yield tile.largest(longest), *parts
 
 
 class AgglomerativeKernels(Pooling):

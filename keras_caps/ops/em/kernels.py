@@ -99,13 +99,13 @@ class EMKernels(Kernels):
 
     def _logit(self, tile: Tile, kept: Any, t: Index, p: Index) -> tuple[Lanes, ...]:
         """The activation's logit; lambda; the cost of a unit of data; its divisor."""
-        dim, own = tile.sizes.dim, p % tile.sizes.parents
-        sharpness = constants(self.algorithm.lambdas)[t]
-        unit = dim * tile.given.setting0[own] + kept.log_sigma[t, p]
+        dim, sharpness = tile.sizes.dim, constants(self.algorithm.lambdas)[t]
+        unit = dim * tile.of_parent(tile.given.setting0, p) + kept.log_sigma[t, p]
         normalize = self.algorithm.normalize_cost
         divisor = dim * (1 + kept.weight[0, p]) if normalize else lanes(1)
         cost = kept.weight[t, p] * unit / divisor
-        return sharpness * (tile.given.setting1[own] - cost), sharpness, unit, divisor
+        offset = tile.of_parent(tile.given.setting1, p)
+        return sharpness * (offset - cost), sharpness, unit, divisor
 
     def forward(self, tile: Tile, kept: Any) -> None:
         dim, rounds = tile.sizes.dim, self.algorithm.iterations

@@ -12,7 +12,7 @@ from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.kernels import Backward, Forward, Kernels, Pull
 from keras_caps.ops.fused.launch import launch
-from keras_caps.ops.fused.layout import Layout
+from keras_caps.ops.fused.layout import Layout, SingleLayout
 from keras_caps.ops.fused.memory import empty
 from keras_caps.ops.fused.transforms import UnitFrobenius
 
@@ -37,6 +37,13 @@ def _normalize(kernel: np.ndarray, out: np.ndarray, pulls_back: bool) -> np.ndar
     return out
 
 
+def _route_one(layout: SingleLayout, given: Arguments, out: Arrays) -> None:
+    given = given | layout.arguments | {"kept": empty(layout.kept_floats)}
+    if layout.vote:
+        launch(layout.vote, given["weight_rows"], layout.effort, **given)
+    launch(layout.route, 1, 0, parent_pose=out[0], parent_activation=out[1], **given)
+
+
 @dataclasses.dataclass(frozen=True)
 class Fused:
     """`forward` gives the results and `kept`; `backward` gives the inputs' gradients.
@@ -53,16 +60,21 @@ class Fused:
     def shapes(self, *shapes: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Those of the results and of `kept`, from those of the inputs."""
         layout = _layout_of(self.kernels, self.wiring, self.couplings, shapes)
-        return [*layout.result_shapes, (1 if self.recompute else layout.kept_floats,)]
+        keeps = not (self.recompute or layout.single)
+        return [*layout.result_shapes, (layout.kept_floats if keeps else 1,)]
 
     def forward(self, *inputs: np.ndarray, out: Arrays | None = None) -> Arrays:
         out = out or [
             empty(*shape) for shape in self.shapes(*(x.shape for x in inputs))
         ]
         layout, given = self._arguments(inputs)
-        kept = empty(layout.kept_floats) if self.recompute else out[-1]
-        self._route(layout, given, out[:-1], kept)
-        out[-1][:WIDTH] = not self.recompute
+        keeps = not (self.recompute or layout.single)
+        if layout.single:
+            _route_one(layout.single, given, out)
+        else:
+            kept = out[-1] if keeps else empty(layout.kept_floats)
+            self._route(layout, self._normalized(given), out[:-1], kept)
+        out[-1][:WIDTH] = keeps
         return out
 
     def backward(self, *arrays: np.ndarray, out: Arrays | None = None) -> Arrays:
@@ -70,6 +82,7 @@ class Fused:
         count = len(arrays) - 3 - self.couplings
         inputs, kept, upstream = arrays[:count], arrays[count], arrays[count + 1 :]
         layout, given = self._arguments(inputs)
+        given = self._normalized(given)
         if not kept[0]:
             kept = empty(layout.kept_floats)
             self._route(layout, given, [empty(*x) for x in layout.result_shapes], kept)
@@ -91,6 +104,12 @@ class Fused:
     def _normalizes(self) -> bool:
         return bool(self.wiring.transform and self.wiring.transform.normalize)
 
+    def _normalized(self, given: Arguments) -> Arguments:
+        if not self._normalizes:
+            return given
+        kernel = given["weight0"]
+        return given | {"weight0": _normalize(kernel, empty(*kernel.shape), False)}
+
     def _arguments(self, inputs: Arrays) -> tuple[Layout, Arguments]:
         shapes = tuple(x.shape for x in inputs)
         layout = _layout_of(self.kernels, self.wiring, self.couplings, shapes)
@@ -102,8 +121,6 @@ class Fused:
         if layout.repeats > 1:
             once, activation = activation, empty(*pose.shape[:3])
             activation[...] = once[:, None]
-        if self._normalizes:
-            weights = (_normalize(weights[0], empty(*weights[0].shape), False),)
         given = layout.arguments | {"pose": pose, "activation": activation}
         return layout, given | _numbered("weight", weights) | _numbered(
             "setting", settings

@@ -1,10 +1,11 @@
 """What follows from the shapes of a kernel's inputs: its sizes, tables and tasks."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from keras_caps.ops.fused import transforms as fused
 from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.kernels import Kernels
 from keras_caps.ops.fused.links import Links, links_of, most_links
+from keras_caps.ops.fused.single import Route, Vote
 from keras_caps.ops.fused.sweep import Sizes
 from keras_caps.ops.geometry import Grid, Window
 from keras_caps.ops.lanes import Arena
@@ -57,6 +59,21 @@ def _transform(wiring: Wiring, child_dim: int, weights: Shapes) -> fused.Linear 
     return (fused.Matrix if is_matrix else fused.Linear)(child_dim, parents, dim)
 
 
+class SingleLayout(NamedTuple):
+    """For one example. Folded votes need no `vote`."""
+
+    vote: Vote | None
+    route: Route
+    arguments: dict[str, Any]
+    kept_floats: int
+    effort: int  # of `vote`
+
+
+def _bundle(kernels: Kernels, folds: bool, lanes_each: int) -> int:
+    bundle = max(kernels.bundle_lanes // lanes_each, kernels.fewest_in_bundle)
+    return _FOLDED_BUNDLE if folds else min(bundle, _LARGEST_BUNDLE)
+
+
 class Layout:
     """For the inputs of `Wiring`.
 
@@ -65,6 +82,7 @@ class Layout:
         margins: The padding along each axis of the grid.
         arguments: Those of every stage, beside the inputs.
         effort: As `launch` takes it, for all the stages.
+        single: The forward pass with parents for lanes, if that is the one to take.
     """
 
     def __init__(
@@ -99,13 +117,10 @@ class Layout:
         folds = kernels.algorithm.pools and is_one_matrix and not (window or entries)
         cost = transform.cost // (dim if folds else 1) if transform else 0
         own, links = parents // self.repeats, most_links(window)
-        bundle = max(
-            kernels.bundle_lanes // (links * own * dim), kernels.fewest_in_bundle
-        )
         self.sizes = Sizes(
             parents=own,
             dim=dim,
-            bundle=_FOLDED_BUNDLE if folds else min(bundle, _LARGEST_BUNDLE),
+            bundle=_bundle(kernels, folds, links * own * dim),
             links=links,
             transform=transform,
             weights=tuple(math.prod(shape[1:]) for shape in weights),
@@ -140,6 +155,41 @@ class Layout:
             "work_size": work.size,
             "bundle_count": len(tables.bundles),
         }
+        is_single = batch * self.repeats == 1 and self._children and not couplings
+        self.single = self._single(kernels, wiring, weights) if is_single else None
+
+    def _single(
+        self, kernels: Kernels, wiring: Wiring, weights: Shapes
+    ) -> SingleLayout:
+        tiled, transform = self.sizes, self.sizes.transform
+        vectors = math.ceil(tiled.parents / WIDTH)
+        sizes = dataclasses.replace(
+            tiled,
+            parents=vectors,
+            bundle=_bundle(kernels, tiled.folds, tiled.links * vectors * tiled.dim),
+            transform=transform and dataclasses.replace(transform, parents=vectors),
+            holds=not tiled.folds,
+        )
+        axes = transform.parent_axes if transform else ()
+        around = tuple(
+            (math.prod(shape[1:axis]), math.prod(shape[axis + 1 :]))
+            for shape, axis in zip(weights, axes, strict=False)
+        )
+        normalizes = bool(wiring.transform and wiring.transform.normalize)
+        constants = kernels, sizes, tiled.parents, around, normalizes
+
+        tables, kept = self._links(sizes.bundle), Arena()
+        sizes.held(kept, tables.groups, tables.slots)
+        effort = kept.size * 4 * (transform.cost if transform else 1)
+        kernels.kept(kept, sizes.counts(tables.groups, tables.slots, self._children))
+        own = {"sources": tables.sources(), "bundle_count": len(tables.bundles)}
+        return SingleLayout(
+            Vote(*constants) if sizes.holds else None,
+            Route(*constants),
+            self.arguments | tables._asdict() | own,
+            kept.size * WIDTH,
+            effort,
+        )
 
     def _links(self, bundle: int) -> Links:
         return links_of(*self._places, bundle)

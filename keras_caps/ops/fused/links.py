@@ -22,6 +22,14 @@ class Links(NamedTuple):
     groups: int
     slots: int
 
+    def sources(self) -> np.ndarray:
+        """The child in each slot of each group, flat."""
+        sources = np.empty((self.groups, self.slots), np.int64)
+        for child, count, first, links in self.bundles:
+            for group, slot in self.links[first : first + links]:
+                sources[group, slot : slot + count] = range(child, child + count)
+        return sources.ravel()
+
 
 def most_links(window: Window | None) -> int:
     if window is None:

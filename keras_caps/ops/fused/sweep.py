@@ -104,6 +104,14 @@ class Tile:
         for i in loop(size):
             out.shaped()[i] = keep_first(self.count, out.shaped()[i])
 
+    def of_parent(self, setting: Array, parent: Index) -> Lanes:
+        """From a setting that has a number for each parent of a group."""
+        return setting[parent % self.sizes.parents]
+
+    def largest(self, x: Lanes) -> Lanes:
+        """Finishes a maximum over parents, which may lie in the lanes too."""
+        return x
+
     def hold_votes(self) -> None:
         for number in loop(self.given.bundle_count) if self.held else ():
             Bundle(self, number).make_votes()
@@ -246,10 +254,10 @@ class Bundle:
             table[row, j] = place.read()
             place.at(self.count).prefetch()
 
-    def spread_evenly(self, table: Array) -> None:
+    def spread_evenly(self, table: Array, parents: int | None = None) -> None:
         rows = Variable()
         for _ in loop(self.link_count):
-            rows += self.sizes.parents
+            rows += parents or self.sizes.parents
         share = 1 / rows
         for row, j in self.cells():
             table[row, j] = share

@@ -6,8 +6,9 @@ are that child's own, flat. `pull_back` adds to the gradients that it is given.
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.compiler import WIDTH
@@ -18,11 +19,11 @@ from keras_caps.ops.lanes import (
     Lanes,
     Variable,
     Whole,
+    across_lanes,
     lanes,
     loop,
     maximum,
     scratch,
-    shuffle,
     where,
 )
 
@@ -41,7 +42,7 @@ def times(
 
     def weight(k: Index, n: Whole) -> Lanes:
         # Once for each cache line.
-        if ahead and getattr(n, "offset", n) % 16 == 0:
+        if ahead and matrix.kind == "float" and getattr(n, "offset", n) % 16 == 0:
             matrix.at(k, n + ahead).prefetch()
         return matrix[k, n]
 
@@ -83,6 +84,8 @@ class Linear:
     child_dim: int
     parents: int
     dim: int
+    # Of each weight.
+    parent_axes: ClassVar[tuple[int, ...]] = (2,)
 
     @property
     def cost(self) -> int:
@@ -170,6 +173,7 @@ class Residual(Linear):
     """The weights are those of `ops.transforms.residual_votes`."""
 
     hidden: int
+    parent_axes = 1, 1, 1, 2, 2
 
     @property
     def cost(self) -> int:
@@ -236,13 +240,6 @@ class Residual(Linear):
         self._pull_back(pose, weights[3], hidden, rows, of_pose, of_weights[3], inner)
 
 
-def _across_lanes(x: Lanes) -> Lanes:
-    """The sum of the lanes, in each."""
-    for shift in range(WIDTH.bit_length() - 1):
-        x = x + shuffle(x, x, [lane ^ (1 << shift) for lane in range(WIDTH)])
-    return x
-
-
 @dataclasses.dataclass(frozen=True)
 class UnitFrobenius:
     """`ops.transforms.unit_frobenius`, or in place its gradient. A task is a child."""
@@ -268,8 +265,8 @@ class UnitFrobenius:
                 squared += x * x
                 if self.pulls_back:
                     along += x * place.read(rest)
-            scale = inverse_root(_across_lanes(squared))
-            shrink = _across_lanes(along) * scale * scale
+            scale = inverse_root(across_lanes(squared, operator.add))
+            shrink = across_lanes(along, operator.add) * scale * scale
             for x, place, rest in vectors():
                 value = place.read(rest) - x * shrink if self.pulls_back else x
                 place.write(value * scale, rest)

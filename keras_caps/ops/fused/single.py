@@ -1,0 +1,188 @@
+"""The forward pass for one example, in which a lane is a parent.
+
+The algorithms' kernels run as they are, and take each vector of `WIDTH` parents for one
+parent. Lanes past the last parent repeat it, and only the softmax leaves them out.
+"""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.compiler import WIDTH
+from keras_caps.ops.fused.functions import exp, inverse_root
+from keras_caps.ops.fused.kernels import Kernels
+from keras_caps.ops.fused.sweep import Bundle, Sizes, Tile
+from keras_caps.ops.lanes import (
+    Array,
+    Index,
+    Lanes,
+    Variable,
+    Whole,
+    across_lanes,
+    keep_first,
+    least,
+    loop,
+    maximum,
+    scratch,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Single:
+    """What is compiled in.
+
+    Attributes:
+        sizes: With vectors of parents for parents.
+        parents: Their true number.
+        weights: For each, the floats of a child before and after the parents' axis.
+    """
+
+    kernels: Kernels
+    sizes: Sizes
+    parents: int
+    weights: tuple[tuple[int, int], ...]
+    normalizes: bool
+
+    def vectors(self) -> Iterator[tuple[Index, Whole]]:
+        """Each vector of parents, and how many of its lanes count."""
+        for vector in loop(self.sizes.parents):
+            left = self.parents - vector * WIDTH if self.parents > WIDTH else None
+            yield vector, self.parents if left is None else least(WIDTH, left)
+
+    def turned_weights(self, given: Any, row: Whole) -> list[Array]:
+        """Those of one child, flat and in lanes."""
+        turned = []
+        for number, (before, after) in enumerate(self.weights):
+            own = getattr(given, f"weight{number}").shaped(before, self.parents, after)
+            out = scratch(before, self.sizes.parents, after)
+            for i in loop(before):
+                for vector, count in self.vectors():
+                    rows = own[row, i].at(vector * WIDTH)
+                    blocks.to_lanes(rows, count, after, out[i, vector])
+            if self.normalizes:
+                self._normalize(out, before, after)
+            turned.append(out.shaped())
+        return turned
+
+    def _normalize(self, kernel: Array, rows: int, columns: int) -> None:
+        for vector in loop(self.sizes.parents):
+            matrix = kernel.across(vector)
+            pieces = blocks.pieces(columns, blocks.SUMS)
+            sums = [Variable() for _ in pieces[0]]
+            for row in loop(rows):
+                for column in range(columns):
+                    entry = matrix[row, column]
+                    sums[column % len(sums)] += entry * entry
+            scale = inverse_root(blocks.total(sums))
+            for row in loop(rows):
+                for column in range(columns):
+                    matrix[row, column] *= scale
+
+
+class Vote(Single):
+    """Fills the held votes. A task is a child's weights, for all that share them."""
+
+    def __call__(self, row: Index, given: Any) -> None:
+        sizes, transform = self.sizes, self.sizes.transform
+        held = given.kept.shaped(sizes.parents, sizes.dim, kind="lanes")
+        if not transform:
+            votes = given.pose.shaped(given.children, sizes.dim)
+            for child in loop(given.children):
+                for vector, count in self.vectors():
+                    rows = votes.at(vector * WIDTH).across(child)
+                    blocks.to_lanes(rows, count, sizes.dim, held[child, vector])
+            return
+        weights = self.turned_weights(given, row)
+        poses = given.pose.shaped(transform.child_dim)
+        for turn in loop(given.groups * given.slots // given.weight_rows):
+            slot = turn * given.weight_rows + row
+            transform.vote(poses[given.sources[slot]], weights, held[slot])
+            for axis, entry in enumerate(sizes.coordinates):
+                place = given.coordinates.shaped(len(sizes.coordinates))[slot, axis]
+                for vector in loop(sizes.parents):
+                    held[slot, vector, entry] += place
+
+
+class Route(Single):
+    """It has one task."""
+
+    def __call__(self, task: Index, given: Any) -> None:
+        if self.sizes.folds:
+            (given.weight0,) = self.turned_weights(given, 0)
+        tile = _Example(self, given, task)
+        kept = self.kernels.kept(tile.new_kept, tile.counts)
+        self.kernels.forward(tile, kept)
+        for source, array, size in [
+            (kept.pose, given.parent_pose, self.sizes.dim),
+            (kept.activation, given.parent_activation, 1),
+        ]:
+            for group in loop(given.groups):
+                for vector, count in self.vectors():
+                    blocks.from_lanes(
+                        source.shaped(self.sizes.parents, size)[group, vector],
+                        count,
+                        size,
+                        array.shaped(size).at(group * self.parents + vector * WIDTH),
+                    )
+
+
+class _Example(Tile):
+    def __init__(self, single: Single, given: Any, number: Index) -> None:
+        super().__init__(single.sizes, given, number)
+        self.single = single
+
+    def bundle(self, number: Index, copy: Whole = 0) -> Bundle:
+        bundle = _Children(self, number)
+        if self.sizes.folds:
+            bundle.make_votes()
+        return bundle
+
+    def of_parent(self, setting: Array, parent: Index) -> Lanes:
+        first, out = parent % self.sizes.parents * WIDTH, scratch(1)
+        rows = setting.shaped(1).at(first)
+        blocks.to_lanes(rows, least(WIDTH, self.single.parents - first), 1, out)
+        return out[0]
+
+    def largest(self, x: Lanes) -> Lanes:
+        return across_lanes(x, lambda a, b: maximum(a, b) + 0 * b)
+
+
+class _Children(Bundle):
+    tile: _Example
+
+    def _read(self, array: Array, each: int) -> Array:
+        # A copy, since a product may run past a short bundle.
+        out = scratch(math.ceil(self.sizes.bundle * each / WIDTH))
+        for at, rest in blocks.spans(self.count * each):
+            out[at // WIDTH] = array.at(self.first * each + at).read(rest)
+        return out.shaped(each, kind="float")
+
+    def save(self, table: Array, store: Array) -> None:
+        """The backward pass starts again, with examples for lanes."""
+
+    def spread_evenly(self, table: Array, parents: int | None = None) -> None:
+        super().spread_evenly(table, self.tile.single.parents)
+
+    def softmax(self, table: Array) -> None:
+        # In three passes, each of which has independent children to overlap.
+        each = scratch(self.sizes.bundle)
+        for j in loop(self.count):
+            top = Variable(float("-inf"))
+            for row in loop(self.rows):
+                top.set(maximum(top, table[row, j]))
+            each[j] = across_lanes(top, maximum)
+        for j in loop(self.count):
+            total = Variable()
+            for link in loop(self.link_count):
+                for vector, count in self.tile.single.vectors():
+                    row = link * self.sizes.parents + vector
+                    table[row, j] = weight = exp(table[row, j] - each[j])
+                    total += keep_first(count, weight)
+            each[j] = total
+        for j in loop(self.count):
+            inverse = 1 / across_lanes(each[j], operator.add)
+            for row in loop(self.rows):
+                table[row, j] *= inverse
