@@ -64,7 +64,7 @@ def test_it_agrees_with_the_portable_path(name, kind, transform, parents):
     routing.compute_path = "kernel"
     with mock.patch.object(call, "launch", wraps=call.launch) as launch:
         actual = layer(inputs)
-    assert type(launch.call_args.args[0]).__name__ == "Route"
+    assert type(launch.call_args.args[0]).__name__ == "Single"
     routing.compute_path = "portable"
     assert_all_close(actual, layer(inputs), 1e-3)
 

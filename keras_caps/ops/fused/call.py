@@ -12,7 +12,7 @@ from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.kernels import Backward, Forward, Kernels, Pull
 from keras_caps.ops.fused.launch import launch
-from keras_caps.ops.fused.layout import Layout, SingleLayout
+from keras_caps.ops.fused.layout import Layout
 from keras_caps.ops.fused.memory import empty
 from keras_caps.ops.fused.transforms import UnitFrobenius
 
@@ -35,13 +35,6 @@ def _normalize(kernel: np.ndarray, out: np.ndarray, pulls_back: bool) -> np.ndar
     body = UnitFrobenius(rows, parents, columns, pulls_back)
     launch(body, children, kernel.size // 2, kernel=_contiguous(kernel), out=out)
     return out
-
-
-def _route_one(layout: SingleLayout, given: Arguments, out: Arrays) -> None:
-    given = given | layout.arguments | {"kept": empty(layout.kept_floats)}
-    if layout.vote:
-        launch(layout.vote, given["weight_rows"], layout.effort, **given)
-    launch(layout.route, 1, 0, parent_pose=out[0], parent_activation=out[1], **given)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +63,9 @@ class Fused:
         layout, given = self._arguments(inputs)
         keeps = not (self.recompute or layout.single)
         if layout.single:
-            _route_one(layout.single, given, out)
+            body, own, kept_floats = layout.single
+            given |= own | {"parent_pose": out[0], "parent_activation": out[1]}
+            launch(body, 1, 0, kept=empty(kept_floats), **given)
         else:
             kept = out[-1] if keeps else empty(layout.kept_floats)
             self._route(layout, self._normalized(given), out[:-1], kept)

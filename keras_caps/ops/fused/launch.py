@@ -83,7 +83,10 @@ def launch(body: Callable, tasks: int, effort: int, /, **arguments: Any) -> None
         np.int64,
     )
     run = functools.partial(_run, *_compiled(body, kinds), words=words.ctypes.data)
-    threads = max(1, min(backend.thread_count(), tasks, effort // _WORTH_A_THREAD))
+    threads = min(tasks, effort // _WORTH_A_THREAD)
+    if threads < 2 or (threads := min(threads, backend.thread_count())) < 2:
+        run((0, tasks))
+        return
     # An executor would refuse work once the main thread has ended.
     while len(_helpers) < threads - 1:
         _helpers.append(threading.Thread(target=_help, args=[_jobs], daemon=True))

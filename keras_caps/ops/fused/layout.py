@@ -15,7 +15,7 @@ from keras_caps.ops.fused import transforms as fused
 from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.kernels import Kernels
 from keras_caps.ops.fused.links import Links, links_of, most_links
-from keras_caps.ops.fused.single import Route, Vote
+from keras_caps.ops.fused.single import Single
 from keras_caps.ops.fused.sweep import Sizes
 from keras_caps.ops.geometry import Grid, Window
 from keras_caps.ops.lanes import Arena
@@ -60,13 +60,9 @@ def _transform(wiring: Wiring, child_dim: int, weights: Shapes) -> fused.Linear 
 
 
 class SingleLayout(NamedTuple):
-    """For one example. Folded votes need no `vote`."""
-
-    vote: Vote | None
-    route: Route
+    body: Single
     arguments: dict[str, Any]
     kept_floats: int
-    effort: int  # of `vote`
 
 
 def _bundle(kernels: Kernels, folds: bool, lanes_each: int) -> int:
@@ -176,20 +172,13 @@ class Layout:
             for shape, axis in zip(weights, axes, strict=False)
         )
         normalizes = bool(wiring.transform and wiring.transform.normalize)
-        constants = kernels, sizes, tiled.parents, around, normalizes
+        body = Single(kernels, sizes, tiled.parents, around, normalizes)
 
         tables, kept = self._links(sizes.bundle), Arena()
         sizes.held(kept, tables.groups, tables.slots)
-        effort = kept.size * 4 * (transform.cost if transform else 1)
         kernels.kept(kept, sizes.counts(tables.groups, tables.slots, self._children))
         own = {"sources": tables.sources(), "bundle_count": len(tables.bundles)}
-        return SingleLayout(
-            Vote(*constants) if sizes.holds else None,
-            Route(*constants),
-            self.arguments | tables._asdict() | own,
-            kept.size * WIDTH,
-            effort,
-        )
+        return SingleLayout(body, tables._asdict() | own, kept.size * WIDTH)
 
     def _links(self, bundle: int) -> Links:
         return links_of(*self._places, bundle)

@@ -15,6 +15,7 @@ from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.functions import exp, inverse_root
 from keras_caps.ops.fused.kernels import Kernels
 from keras_caps.ops.fused.sweep import Bundle, Sizes, Tile
+from keras_caps.ops.fused.transforms import Linear
 from keras_caps.ops.lanes import (
     Array,
     Index,
@@ -30,9 +31,13 @@ from keras_caps.ops.lanes import (
 )
 
 
+# How many floats ahead the weights are asked for.
+_AHEAD = 1024
+
+
 @dataclasses.dataclass(frozen=True)
 class Single:
-    """What is compiled in.
+    """A kernel with one task: the weights' way from memory is most of its time.
 
     Attributes:
         sizes: With vectors of parents for parents.
@@ -49,10 +54,10 @@ class Single:
     def vectors(self) -> Iterator[tuple[Index, Whole]]:
         """Each vector of parents, and how many of its lanes count."""
         for vector in loop(self.sizes.parents):
-            left = self.parents - vector * WIDTH if self.parents > WIDTH else None
-            yield vector, self.parents if left is None else least(WIDTH, left)
+            first = vector * WIDTH if self.parents > WIDTH else 0
+            yield vector, least(WIDTH, self.parents - first)
 
-    def turned_weights(self, given: Any, row: Whole) -> list[Array]:
+    def _turned_weights(self, given: Any, row: Whole) -> list[Array]:
         """Those of one child, flat and in lanes."""
         turned = []
         for number, (before, after) in enumerate(self.weights):
@@ -61,7 +66,7 @@ class Single:
             for i in loop(before):
                 for vector, count in self.vectors():
                     rows = own[row, i].at(vector * WIDTH)
-                    blocks.to_lanes(rows, count, after, out[i, vector])
+                    blocks.to_lanes(rows, count, after, out[i, vector], _AHEAD)
             if self.normalizes:
                 self._normalize(out, before, after)
             turned.append(out.shaped())
@@ -81,52 +86,44 @@ class Single:
                 for column in range(columns):
                     matrix[row, column] *= scale
 
+    def _hold_given_votes(self, given: Any, held: Array) -> None:
+        votes = given.pose.shaped(given.children, self.sizes.dim)
+        for child in loop(given.children):
+            for vector, count in self.vectors():
+                rows = votes.at(vector * WIDTH).across(child)
+                blocks.to_lanes(rows, count, self.sizes.dim, held[child, vector])
 
-class Vote(Single):
-    """Fills the held votes. A task is a child's weights, for all that share them."""
-
-    def __call__(self, row: Index, given: Any) -> None:
-        sizes, transform = self.sizes, self.sizes.transform
-        held = given.kept.shaped(sizes.parents, sizes.dim, kind="lanes")
-        if not transform:
-            votes = given.pose.shaped(given.children, sizes.dim)
-            for child in loop(given.children):
-                for vector, count in self.vectors():
-                    rows = votes.at(vector * WIDTH).across(child)
-                    blocks.to_lanes(rows, count, sizes.dim, held[child, vector])
-            return
-        weights = self.turned_weights(given, row)
-        poses = given.pose.shaped(transform.child_dim)
-        for turn in loop(given.groups * given.slots // given.weight_rows):
-            slot = turn * given.weight_rows + row
-            transform.vote(poses[given.sources[slot]], weights, held[slot])
-            for axis, entry in enumerate(sizes.coordinates):
-                place = given.coordinates.shaped(len(sizes.coordinates))[slot, axis]
-                for vector in loop(sizes.parents):
-                    held[slot, vector, entry] += place
-
-
-class Route(Single):
-    """It has one task."""
+    def _hold_votes(self, given: Any, transform: Linear, held: Array) -> None:
+        poses, entries = given.pose.shaped(transform.child_dim), self.sizes.coordinates
+        for row in loop(given.weight_rows):
+            weights = self._turned_weights(given, row)
+            for turn in loop(given.groups * given.slots // given.weight_rows):
+                slot = turn * given.weight_rows + row
+                transform.vote(poses[given.sources[slot]], weights, held[slot])
+                for axis, entry in enumerate(entries):
+                    place = given.coordinates.shaped(len(entries))[slot, axis]
+                    for vector in loop(self.sizes.parents):
+                        held[slot, vector, entry] += place
 
     def __call__(self, task: Index, given: Any) -> None:
-        if self.sizes.folds:
-            (given.weight0,) = self.turned_weights(given, 0)
-        tile = _Example(self, given, task)
+        sizes, tile = self.sizes, _Example(self, given, task)
+        if sizes.folds:
+            (given.weight0,) = self._turned_weights(given, 0)
+        elif sizes.transform:
+            self._hold_votes(given, sizes.transform, tile.held[0])
+        else:
+            self._hold_given_votes(given, tile.held[0])
         kept = self.kernels.kept(tile.new_kept, tile.counts)
         self.kernels.forward(tile, kept)
         for source, array, size in [
-            (kept.pose, given.parent_pose, self.sizes.dim),
+            (kept.pose, given.parent_pose, sizes.dim),
             (kept.activation, given.parent_activation, 1),
         ]:
             for group in loop(given.groups):
                 for vector, count in self.vectors():
-                    blocks.from_lanes(
-                        source.shaped(self.sizes.parents, size)[group, vector],
-                        count,
-                        size,
-                        array.shaped(size).at(group * self.parents + vector * WIDTH),
-                    )
+                    own = source.shaped(sizes.parents, size)[group, vector]
+                    rows = array.shaped(size).at(group * self.parents + vector * WIDTH)
+                    blocks.from_lanes(own, count, size, rows)
 
 
 class _Example(Tile):
