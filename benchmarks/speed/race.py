@@ -26,15 +26,17 @@ def seconds_of(step: Callable[[], Any]) -> float:
 def interleaved(steps: Mapping[str, Callable[[], Any]], seconds: float) -> dict:
     """Each step's median in ms, over at least three rounds that take turns.
 
-    A turn repeats a quick step for 50 ms, as training would.
+    A turn repeats a quick step for 50 ms, as training would. Each turn counts once:
+    one that meets a fast spell of the machine has more steps than the others.
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end, rounds = time.perf_counter() + seconds, 0
     while rounds < 3 or time.perf_counter() < end:
         for name, step in steps.items():
-            turn_end = time.perf_counter() + 0.05
+            turn, turn_end = [], time.perf_counter() + 0.05
             while time.perf_counter() < turn_end:
-                samples[name].append(1000 * seconds_of(step))
+                turn.append(1000 * seconds_of(step))
+            samples[name].append(float(np.median(turn)))
         rounds += 1
     return {name: float(np.median(times)) for name, times in samples.items()}
 

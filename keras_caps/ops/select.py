@@ -120,13 +120,20 @@ def _kernel_obstacle(
     return None
 
 
-def _kernel_loses(algorithm: Algorithm, wiring: Wiring, tensors: Tensors) -> bool:
+def _kernel_loses(
+    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+) -> bool:
     if backend.on_accelerator():
         return True
     shape = _shape(wiring, tensors)
     children = math.prod(map(known, shape.children))
     if wiring.transform and algorithm._kernel_loses(children, known(shape.dim)):
         return True
+    # One example has a kernel of its own. Only a graph's call to Python costs more than
+    # that saves, and only on the cheapest routings.
+    is_single = shape.batch == 1 and not (options.training or options.couplings)
+    if is_single and (shape.windows or not (algorithm.pools and backend.in_graph())):
+        return False
     few = shape.is_few and algorithm.has_sound_reference
     return few and backend.wins_on_few(tensors[0], shape.is_large)
 
@@ -136,7 +143,7 @@ def choose(
 ) -> str:
     path = wanted(options.path)
     if path == "kernel" or (
-        path == "auto" and not _kernel_loses(algorithm, wiring, tensors)
+        path == "auto" and not _kernel_loses(algorithm, wiring, tensors, options)
     ):
         reason = _kernel_obstacle(algorithm, wiring, tensors, options)
         if reason is None:

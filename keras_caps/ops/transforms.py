@@ -62,10 +62,19 @@ def unit_frobenius(kernel: Tensor) -> Tensor:
     return kernel * _inverse_norms(kernel)
 
 
+def _by_child(rows: Tensor, kernel: Tensor) -> Tensor:
+    """`[children, rows, child_dim]` to `[children, rows, parents * size]`."""
+    # Converters make a dozen ops of an `einsum`.
+    return rows @ ops.reshape(kernel, (*kernel.shape[:2], -1))
+
+
 def _times(pose: Tensor, kernel: Tensor) -> Tensor:
     """`[batch, children, child_dim]` to `[batch, parents, children, size]`."""
     if kernel.shape[0] > 1:
-        return ops.einsum("bni,nipo->bpno", pose, kernel)
+        children, _, parents, size = kernel.shape
+        votes = _by_child(ops.swapaxes(pose, 0, 1), kernel)
+        votes = ops.reshape(votes, (children, -1, parents, size))
+        return ops.transpose(votes, (1, 2, 0, 3))
     return ops.einsum("bni,ipo->bpno", pose, kernel[0])
 
 
@@ -117,8 +126,11 @@ class Matrix(Linear):
         rows, side, parents, _ = kernel.shape
         batch, children, dim = ops.shape(pose)
         if rows > 1:
-            pose = ops.reshape(pose, (batch, children, side, side))
-            votes = ops.einsum("bnrk,nkpc->bpnrc", pose, kernel)
+            # Each transpose moves one axis: ONNX Runtime is ten times slower at more.
+            pose = ops.reshape(ops.swapaxes(pose, 0, 1), (rows, -1, side))
+            votes = ops.reshape(_by_child(pose, kernel), (-1, side, parents, side))
+            votes = ops.reshape(ops.swapaxes(votes, 1, 2), (rows, -1, dim))
+            votes = ops.swapaxes(votes, 0, 1)
         else:
             votes = _times(ops.reshape(pose, (batch, children * side, side)), kernel)
         return ops.reshape(votes, (batch, parents, children, dim))

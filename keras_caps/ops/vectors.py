@@ -37,11 +37,20 @@ def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
     return backend.precisely(functools.partial(ops.einsum, subscripts), a, b)
 
 
+def pooled(shares: Tensor, votes: Tensor) -> Tensor:
+    """`einsum("...n,...nd->...d")`, as a product that converters keep as one op."""
+    return ops.squeeze(matmul(ops.expand_dims(shares, -2), votes), -2)
+
+
+def agreement(votes: Tensor, vector: Tensor) -> Tensor:
+    """`einsum("...nd,...d->...n")`, likewise."""
+    return ops.squeeze(matmul(votes, ops.expand_dims(vector, -1)), -1)
+
+
 def inverse_root(squared: Tensor) -> Tensor:
     """One over a length, from its square, and zero for a zero vector."""
-    vanished = squared < SMALLEST_SQUARED_LENGTH
-    safe = ops.where(vanished, ops.ones_like(squared), squared)
-    return ops.where(vanished, ops.zeros_like(squared), ops.rsqrt(safe))
+    vanished = ops.cast(squared < SMALLEST_SQUARED_LENGTH, squared.dtype)
+    return ops.rsqrt(squared + vanished) * (1 - vanished)
 
 
 def direction_and_length(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:

@@ -213,8 +213,8 @@ class SharedVotes(Votes):
 
     def _couple(self, query: Tensor) -> Tensor:
         wanted = ops.transpose(matmul(self._kernel, query), (2, 0, 1))
-        agreement = einsum("bpi,bni->bpn", wanted, self._pose)
-        return self.couple(agreement * self._activation)
+        agreement = matmul(wanted, ops.swapaxes(self._pose, 1, 2))
+        return ops.softmax(agreement * self._activation, axis=1)
 
     def couplings(self, query: Tensor) -> Tensor:
         return batch_last(self._couple(query))

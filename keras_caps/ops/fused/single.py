@@ -30,7 +30,6 @@ from keras_caps.ops.lanes import (
     scratch,
 )
 
-
 # How many floats ahead the weights are asked for.
 _AHEAD = 1024
 
