@@ -63,15 +63,14 @@ def _show_lowest(title: str, table: pd.DataFrame) -> None:
         ours = races[(races.contender == OURS) & (races.run == lowest.run)].iloc[0]
         row = {
             "Case": CASES[case],
-            OURS: f"{ours.ms:.3g}",
+            OURS: f"{ours.ms:.3g} {ours.get('mode', '')}".strip(),
             "Einsum": f"{lowest.ms:.3g} {lowest.get('mode', '')}".strip(),
             "To einsum": f"{lowest.ratio:.2f}x",
         }
         if "default_ms" in ours and title.startswith("tensorflow, one"):
             plain = races[races.contender == OURS].set_index("run").default_ms
-            row["Ours in a plain graph"] = (
-                f"{(einsum.set_index('run').ms / plain).min():.2f}x"
-            )
+            for heading, column in ("Both plain", "default_ms"), ("Ours plain", "ms"):
+                row[heading] = f"{(einsum.set_index('run')[column] / plain).min():.2f}x"
         if "share" in ours:
             row["To SVD"] = f"{svd.ratio.min():.1f}x" if len(svd) else ""
             row |= {"Of the arithmetic": f"{ours.share:.0%}", "Path": ours.path}

@@ -49,7 +49,7 @@ class _Shape(NamedTuple):
     parents: object
     children: tuple
     dim: object
-    child_dim: int = 1
+    child_dim: int | None = None  # None if the votes are given
 
     @property
     def size(self) -> int:
@@ -63,7 +63,7 @@ class _Shape(NamedTuple):
     @property
     def is_large(self) -> bool:
         if self.is_few:
-            return self.size * self.child_dim >= LARGE_FOR_FEW
+            return self.size * (self.child_dim or 1) >= LARGE_FOR_FEW
         return self.size >= SMALLEST_COMPILED
 
 
@@ -96,11 +96,10 @@ def refuse(path: str, reason: str) -> ValueError:
 
 
 def _kernel_obstacle(
-    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+    algorithm: Algorithm, shape: _Shape, tensors: Tensors, options: Options
 ) -> str | None:
     if reason := backend.kernel_obstacle(tensors):
         return reason
-    shape = _shape(wiring, tensors)
     if options.jit_compile is True:
         return "`jit_compile=True` asks for the compiled portable path"
     if options.objective:
@@ -111,7 +110,7 @@ def _kernel_obstacle(
         return "the number or the size of the parents is unknown"
     if known(shape.dim) > LARGEST_KERNEL_DIM:
         return f"the kernels take capsules of up to {LARGEST_KERNEL_DIM} numbers"
-    if shape.windows and wiring.transform is None:
+    if shape.windows and shape.child_dim is None:
         return "in a convolution the kernels need a built-in transform"
     if not importlib.util.find_spec("llvmlite"):
         return "the kernels need the package llvmlite"
@@ -121,13 +120,12 @@ def _kernel_obstacle(
 
 
 def _kernel_loses(
-    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+    algorithm: Algorithm, shape: _Shape, tensors: Tensors, options: Options
 ) -> bool:
     if backend.on_accelerator():
         return True
-    shape = _shape(wiring, tensors)
     children = math.prod(map(known, shape.children))
-    if wiring.transform and algorithm._kernel_loses(children, known(shape.dim)):
+    if shape.child_dim and algorithm._kernel_loses(children, known(shape.dim)):
         return True
     # One example has a kernel of its own. Only a graph's call to Python costs more than
     # that saves, and only on the cheapest routings.
@@ -139,13 +137,13 @@ def _kernel_loses(
 
 
 def choose(
-    algorithm: Algorithm, wiring: Wiring, tensors: Tensors, options: Options
+    algorithm: Algorithm, shape: _Shape, tensors: Tensors, options: Options
 ) -> str:
     path = wanted(options.path)
     if path == "kernel" or (
-        path == "auto" and not _kernel_loses(algorithm, wiring, tensors, options)
+        path == "auto" and not _kernel_loses(algorithm, shape, tensors, options)
     ):
-        reason = _kernel_obstacle(algorithm, wiring, tensors, options)
+        reason = _kernel_obstacle(algorithm, shape, tensors, options)
         if reason is None:
             return "kernel"
         if path == "kernel":
@@ -227,7 +225,8 @@ def run(
 
     if backend.in_graph() and backend.quantises_activations():
         _check_quantising(algorithm)
-    path = choose(algorithm, wiring, (*tensors, *settings), options)
+    shape = _shape(wiring, tensors)
+    path = choose(algorithm, shape, (*tensors, *settings), options)
     if path == "reference":
         fast: Function = _Reference(algorithm, wiring, len(tensors), options.couplings)
         plain = fast
@@ -242,7 +241,6 @@ def run(
         host = Fused(algorithm.kernels(), wiring, options.couplings, options.recompute)
         function = backend.fused(host, plain)
     else:
-        shape = _shape(wiring, tensors)
         function = _in_framework(fast, plain, shape, algorithm.compiles_well, options)
     return tuple(function(*tensors, *settings)), path
 

@@ -101,7 +101,7 @@ def test_a_graph_holds_no_callback_xla_call_or_loop(path):
     layer.build((None, 600, 8))
     traced = tf.function(layer).get_concrete_function(tf.TensorSpec((None, 600, 8)))
     text = str(traced.graph.as_graph_def())
-    assert "Einsum" in text
+    assert "Softmax" in text
     assert not any(word in text for word in ("PyFunc", "_XlaMustCompile", "While"))
 
 
