@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_caps.settings import PHENOTYPING
+from keras_caps_cli import own_tables
 from keras_caps_cli.flags import positive_int
 
 if TYPE_CHECKING:
@@ -72,6 +73,14 @@ def prepare_builder(flags: argparse.Namespace) -> Any:
 def load_cohort(flags: argparse.Namespace) -> "Cohort":
     from keras_caps import experiments
 
+    if own_tables.are_given(flags):
+        for name, value in _source(flags).items():
+            if value not in (None, "mimic3", "benchmark"):
+                raise experiments.InputError(
+                    f"--{name} is for a dataset, and does not go with the flags of "
+                    "your own data."
+                )
+        return own_tables.load_cohort(flags)
     return experiments.load_cohort(
         **_source(flags), steps=getattr(flags, "steps", None)
     )

@@ -2,6 +2,8 @@
 
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.datasets import load_cohort
+from keras_caps.experiments.clinical.evaluation import evaluate_model
+from keras_caps.experiments.clinical.explanation import explain_model
 from keras_caps.experiments.clinical.phenotyping import train_phenotyping
 from keras_caps.experiments.clinical.prediction import predict_labels, predict_poses
 from keras_caps.experiments.clinical.study.plan import study_phenotyping
@@ -20,6 +22,8 @@ __all__ = [
     "train_image_classifier",
     "Cohort",
     "InputError",
+    "evaluate_model",
+    "explain_model",
     "load_cohort",
     "load_images",
     "load_shapes",

@@ -7,18 +7,20 @@ import keras
 import numpy as np
 from keras import ops
 
-FORMAT = 1
+# Format 2 has classes or numbers, which a reader of format 1 would not decode.
+FORMAT = 2
 
 
 @keras.saving.register_keras_serializable("keras_caps")
 class ScoreNames(keras.layers.Layer):
-    """Passes scores through, and holds their names in its config.
+    """Holds the scores' names in its config, and decodes classes and numbers.
 
     Given the encoded window too, it gives NaN for a stay that is not finite.
 
     Args:
         label_names: A name for each score.
-        about: JSON values that describe the training data.
+        about: JSON values that describe the training data. Its `"outputs"`, if it has
+            any, are as `decoded` takes them.
     """
 
     def __init__(
@@ -36,6 +38,8 @@ class ScoreNames(keras.layers.Layer):
         self.about = dict(about or {})
 
     def call(self, scores: Any, window: Any = None) -> Any:
+        if "outputs" in self.about:
+            scores = decoded(scores, self.about["outputs"])
         if window is None:
             return scores
         # TensorFlow's fused ReLU turns NaN into 0, and so into a plausible score.
@@ -56,5 +60,26 @@ class ScoreNames(keras.layers.Layer):
         return scores_shape
 
     def get_config(self) -> dict[str, Any]:
-        own = {"label_names": self.label_names, "about": self.about, "format": FORMAT}
-        return super().get_config() | own
+        own = {"label_names": self.label_names, "about": self.about}
+        format = FORMAT if "outputs" in self.about else 1
+        return super().get_config() | own | {"format": format}
+
+
+def decoded(scores: Any, outputs: Mapping[str, Any]) -> Any:
+    """Turns `[batch, labels]` from 0 to 1 into predictions.
+
+    The columns of each list in `outputs["classes"]` are scaled to sum to 1. Each of
+    `outputs["numbers"]` takes its `"column"` from `"ranks"` to `"values"`.
+    """
+    columns = ops.unstack(ops.convert_to_tensor(scores, "float32"), axis=1)
+    for group in outputs["classes"]:
+        shares = [columns[i] + 1e-12 for i in group]
+        total = sum(shares)
+        for i, share in zip(group, shares, strict=True):
+            columns[i] = share / total
+    for scale in outputs["numbers"]:
+        ranks, values = (np.array(scale[k], "float32") for k in ("ranks", "values"))
+        covered = (columns[scale["column"]][:, None] - ranks[:-1]) / np.diff(ranks)
+        rise = ops.sum(ops.clip(covered, 0, 1) * np.diff(values), axis=1)
+        columns[scale["column"]] = rise + float(values[0])
+    return ops.stack(columns, axis=1)

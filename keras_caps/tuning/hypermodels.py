@@ -9,8 +9,8 @@ from keras_tuner import HyperParameters
 
 from keras_caps.experiments.clinical import scores
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
-from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.images import classification as images
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import Diverged, InputError
@@ -128,7 +128,8 @@ class PhenotypingHyperModel(TaskHyperModel):
     """Searches the phenotyping network.
 
     The objective is the validation AUROC of the cohort's primary label, or without
-    one the micro AUROC. Beside those of `searchable_routing`, the hyperparameters are
+    one the micro AUROC. For a number it is the rank correlation.
+    Beside those of `searchable_routing`, the hyperparameters are
     `primary_capsules`, `primary_dim`, `capsule_dim`, `dropout`, `capsule_dropout`
     and `learning_rate`.
 
@@ -139,16 +140,18 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     def __init__(self, cohort: Cohort, **fixed: Any) -> None:
         kind = "micro" if cohort.primary_label is None else "primary"
-        super().__init__(PHENOTYPING, f"val_{kind}_auroc", fixed)
+        is_number = cohort.primary_label in cohort.kinds.kinds or not cohort.kinds.risks
+        score = "val_spearman" if is_number else f"val_{kind}_auroc"
+        super().__init__(PHENOTYPING, score, fixed)
         self.cohort = cohort
-        self._data = TrainingCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
+        self._data = EncodedCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_data": TrainingCohort(self.cohort, self._data.steps)}
+        return vars(self) | {"_data": EncodedCohort(self.cohort, self._data.steps)}
 
     def _network(self, settings: dict[str, Any]) -> keras.Model:
         if settings["steps"] != self._data.steps:
-            self._data = TrainingCohort(self.cohort, settings["steps"])
+            self._data = EncodedCohort(self.cohort, settings["steps"])
         return self._data.network(settings)
 
     def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
@@ -156,10 +159,13 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         cohort = self.cohort
-        predicted = self._data.predict(model, "test")
-        summary = scores.summary(cohort.test.labels, predicted, cohort.label_names)
+        predicted = self._data.decoded(self._data.predict(model, "test"))
+        names = cohort.label_names, cohort.kinds.kinds
+        summary = scores.summary(cohort.test.labels, predicted, *names)
         headline = {"test_micro_auroc": summary["micro"]["auroc"]}
-        if cohort.primary_label is not None:
+        for name, found in summary.get("numbers", {}).items():
+            headline[f"test_spearman of {name}"] = found["spearman"]
+        if cohort.primary_label in summary["labels"]:
             primary = summary["labels"][cohort.primary_label]
             headline["test_primary_auroc"] = primary["auroc"]
         return headline | {"test": summary, "data": cohort.describe()}

@@ -4,7 +4,6 @@ The stays must be in the form of the data that the model was trained on.
 """
 
 import argparse
-import functools
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,7 +17,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="MIMIC: a folder of raw tables, or the benchmark's stay files; "
         "PhysioNet 2012: records; your own data: a CSV or Parquet table of id, time, "
-        "variable, value",
+        "variable, value, or a MEDS folder",
+    )
+    parser.add_argument(
+        "--labels",
+        type=Path,
+        metavar="FILE",
+        help="for your own data: a table whose id says which stays to score, and whose "
+        "prediction_time keeps later events out",
     )
     parser.add_argument(
         "--out",
@@ -33,12 +39,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     from keras_caps.experiments import InputError, predict_labels
     from keras_caps.experiments.clinical import prediction
-    from keras_caps.experiments.clinical.event_tables import EventTable
     from keras_caps.experiments.runs.csv_files import write_csv
     from keras_caps.experiments.runs.run_folder import atomic
     from keras_caps.models.phenotyping import NAMES, WINDOW
     from tfds_builders import read_stays
-    from tfds_builders.reading.events import event_parts
 
     out = flags.out
     _refuse_to_replace(out, flags)
@@ -49,13 +53,13 @@ def run(flags: argparse.Namespace) -> None:
         steps = model.get_layer(WINDOW).steps
         stays: Any = dict(read_stays(flags.stays, source["dataset"], steps=steps))
     elif "variables" in source:
-        stays = EventTable(functools.partial(event_parts, flags.stays), is_file=True)
+        stays = flags.stays
     else:
         raise InputError(
             f"{flags.model} was trained on arrays, so there is no file form for its "
             "stays. Score them with keras_caps.experiments.predict_labels."
         )
-    scores = predict_labels(model, stays)
+    scores = predict_labels(model, stays, labels=flags.labels)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(out) as partial:
@@ -76,7 +80,8 @@ def _refuse_to_replace(out: Path, flags: argparse.Namespace) -> None:
     advice = "Choose another file (--out)."
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out the name of a file.")
-    if out.exists() and _is_input(out, flags.model, flags.stays.expanduser()):
+    stays = [path.expanduser() for path in (flags.stays, flags.labels) if path]
+    if out.exists() and any(_is_input(out, flags.model, path) for path in stays):
         raise InputError(f"{out} is an input. {advice}")
     if owner := run_that_owns(out):
         raise InputError(f"{out} belongs to the run in {owner}. {advice}")

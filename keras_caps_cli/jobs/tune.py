@@ -6,6 +6,7 @@ Trials are scored on validation data. Only the winner sees the test split.
 import argparse
 from typing import Any
 
+from keras_caps_cli import own_tables
 from keras_caps_cli.cohorts import DATASETS, add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_int
 from keras_caps_cli.image_data import add_image_flags, load_images, load_shapes
@@ -36,6 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             flag, type=positive_int, default=value, metavar="N", help=text
         )
     add_cohort_flags(parser)
+    own_tables.add_table_flags(parser, subgroups=False)
 
     parser.add_argument_group("the data's name").add_argument(
         "--dataset",
@@ -53,12 +55,19 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
     from keras_caps.experiments.images.classification import fingerprint
 
     used = {
-        "phenotyping": {"dataset", "data", "resources", "stays", "config"},
+        "phenotyping": {
+            "dataset",
+            "data",
+            "resources",
+            "stays",
+            "config",
+            *own_tables.FLAGS,
+        },
         "images": {"dataset", "data", "image_size", "limit"},
         "shapes": {"limit"},
     }
     for name in sorted((used["phenotyping"] | used["images"]) - used[flags.task]):
-        if getattr(flags, name) not in (None, "benchmark"):
+        if getattr(flags, name, None) not in (None, "benchmark"):
             raise InputError(
                 f"--{name.replace('_', '-')} is not for --task {flags.task}."
             )

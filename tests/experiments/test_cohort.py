@@ -59,7 +59,7 @@ def test_table_becomes_carried_values_and_masks(events):
         (EVENTS.iloc[:5], KNOWN, "labels and no events, such as '3'"),
         (EVENTS, pd.concat([KNOWN, KNOWN]), "more than one row"),
         (EVENTS, KNOWN.drop(columns="id"), "need a column 'id'"),
-        (EVENTS, KNOWN.assign(ill="yes"), "labels must be numbers"),
+        (EVENTS, KNOWN.assign(ill=["1", "0", "?"]), "stay .2.: .*unlike the"),
         (EVENTS, KNOWN.replace("validation", "dev"), "`splits` must give"),
         (EVENTS, KNOWN.assign(split="train"), "no validation stays"),
         (EVENTS, LABELS, "None of the validation labels"),

@@ -3,13 +3,18 @@
 import contextlib
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_tables, label_tables, unusual_stays
+from keras_caps.experiments.clinical import meds, own_tables, splitting
+from keras_caps.experiments.clinical.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.label_tables import LabelTable
+from keras_caps.experiments.clinical.splitting import SPLITS as SPLITS
+from keras_caps.experiments.clinical.table_files import FrameOrPath, name_of
 from keras_caps.experiments.clinical.table_stays import (
     FIRST_READING,
     READING,
@@ -19,14 +24,13 @@ from keras_caps.experiments.clinical.table_stays import (
 from keras_caps.experiments.clinical.windows import channel_count, checked_series, pick
 from keras_caps.experiments.runs.errors import InputError
 
-SPLITS = ("train", "validation", "test")
 # Beyond this, a table's stays are laid out one at a time, as they are asked for.
 _LAID_OUT_BYTES = 256 << 20
 
 
 class Split(NamedTuple):
     series: Sequence[np.ndarray]  # each [steps, channels]
-    labels: np.ndarray  # [stays, labels]: 1, 0, or -1 for unknown
+    labels: np.ndarray  # [stays, labels]: 1, 0, or -1 for unknown; a number, or NaN
 
 
 class Cohort:
@@ -51,6 +55,12 @@ class Cohort:
             the loss, and reports lead with it.
         simulated: Whether results must say that the stays are not real.
         source: JSON values that tell `keras-caps predict` how to read new stays.
+        kinds: Maps a label that is not yes or no to `"number"`, or to `"class"` if
+            its classes are labels of their own, named `label=class`.
+
+    Attributes:
+        stays: A row for each stay, in the order of the splits, with its `split`. For a
+            table it is indexed by id, and has the `patient` if the labels do.
 
     Example:
 
@@ -76,14 +86,22 @@ class Cohort:
         primary_label: str | None = None,
         simulated: bool = False,
         source: Mapping[str, Any] | None = None,
+        kinds: Mapping[str, str] | None = None,
     ) -> None:
-        self.train = _checked_split("train", *train)
+        numbers = _number_columns(label_names, kinds)
+        self.train = _checked_split("train", *train, numbers)
         shape = channel_count(self.train.series), self.train.labels.shape[1]
-        self.validation = _checked_split("validation", *validation, *shape)
-        self.test = _checked_split("test", *test, *shape)
+        self.validation = _checked_split("validation", *validation, numbers, *shape)
+        self.test = _checked_split("test", *test, numbers, *shape)
+        sizes = [len(getattr(self, split).labels) for split in SPLITS]
+        self.stays = pd.DataFrame({"split": np.repeat(SPLITS, sizes)})
+        self.has_own_splits = True
+        # What reading the data left out, by cause.
+        self.account: dict[str, int] = {}
         self.name = name
         self.channel_names = _names("channel", channel_names, shape[0])
         self.label_names = _names("label", label_names, shape[1])
+        self.kinds = LabelKinds(self.label_names, kinds)
         self.continuous = {
             str(variable): (int(value), int(mask))
             for variable, (value, mask) in (continuous or {}).items()
@@ -129,70 +147,121 @@ class Cohort:
         """
         if isinstance(labels, pd.DataFrame):
             description.setdefault("label_names", list(labels.columns))
-        series, labels = _checked_split("given", series, labels)
-        rows = _split_rows(len(series), splits, seed)
+        numbers = _number_columns(*map(description.get, ("label_names", "kinds")))
+        series, labels = _checked_split("given", series, labels, numbers)
+        if splits is None:
+            which = splitting.split_of(pd.DataFrame(index=range(len(series))), seed)
+        else:
+            which = splitting.checked_splits(splits, len(series))
+        rows = [np.flatnonzero(which == split) for split in SPLITS]
         parts = [(pick(series, part), labels[part]) for part in rows]
-        return cls(*parts, **description)
+        cohort = cls(*parts, **description)
+        cohort.has_own_splits = splits is not None
+        return cohort
 
     @classmethod
     def from_table(
         cls,
-        events: pd.DataFrame,
-        labels: pd.DataFrame,
+        events: FrameOrPath,
+        labels: FrameOrPath,
         *,
         step: float = 1.0,
         seed: int = 0,
+        window: float | None = None,
+        kinds: Mapping[str, str] | None = None,
+        subgroups: Sequence[str] = (),
+        drop_unmatched: bool = False,
         **description: Any,
     ) -> Self:
         """Builds a cohort from a table of measurements and a table of labels.
 
+        Each is a data frame, or the path of a CSV or Parquet file.
+
         Args:
             events: The columns `id`, `time`, `variable` and `value`. Times are
                 hours, durations or timestamps, and empty for a value that holds for
-                the whole stay. Variables called `age` and `sex` also give scores
-                by subgroup.
-            labels: An `id` column or index, a column for each label, and if you
-                like a `split` column, as `from_arrays` takes it.
+                the whole stay. A value is a number or a category.
+            labels: An `id` column or index, and a column for each label. A column
+                `patient` keeps a patient's stays in one split, `prediction_time`
+                keeps later events out, and `split` is as `from_arrays` takes it.
             step: The hours in one step of the series.
-            seed: Deals the stays into splits, if there is no `split` column.
+            seed: Deals the patients into splits, if there is no `split` column.
+            window: Read only this many hours from each stay's first event.
+            kinds: Maps a column of the labels to `"yes-no"`, `"class"`, `"number"` or
+                `"ignore"`, where its cells leave that open.
+            subgroups: Columns of the labels that a report gives scores by.
+            drop_unmatched: Leave out the stays that are in only one of the tables,
+                with a warning, and do not refuse them.
             **description: `name`, `primary_label` or `simulated`.
         """
-        table = event_tables.EventTable.of_frame(events)
-        table.survey()
-        stays = read_stays(table, step)
-        variables = stays.variables
-        labels, splits = label_tables.labels_by_id(labels, list(stays.names))
-        lowered = [variable.lower() for variable in variables]
-        unusual_stays.warn_of_like_names(variables)
-        usual = unusual_stays.usual_times(table, stays)
+        label_table = LabelTable(labels, subgroups)
+        own, source = own_tables.for_training(
+            events, label_table, step, window, drop_unmatched
+        )
+        stays, variables = own.stays, own.stays.variables
+        values, found = label_table.labels(own.ids, kinds or {})
+        facts = label_table.facts.loc[own.ids]
+        facts = facts.assign(split=splitting.split_of(facts, seed))
+        description.setdefault("label_names", found.names)
+        description.setdefault("name", name_of(events, labels))
         cohort = cls.from_arrays(
             list(stays) if stays.laid_out_bytes <= _LAID_OUT_BYTES else stays,
-            labels,
-            splits=splits,
-            seed=seed,
+            values,
+            splits=facts["split"],
+            kinds=found.kinds,
             channel_names=[*variables, *(f"mask->{name}" for name in variables)],
             continuous={v: (i, len(variables) + i) for i, v in enumerate(variables)},
-            demographics={k: lowered.index(k) for k in ("age", "sex") if k in lowered},
-            source={
-                "variables": variables,
-                "step": step,
-                "reading": READING,
-                "usual": usual,
-            },
+            demographics=stays.demographics,
+            source=source,
             **description,
         )
-        # A stay at the limit of steps can be one step longer in that reading.
-        with contextlib.suppress(InputError):
-            first = read_stays(table, step, reading=FIRST_READING)
-            cohort.first_read = [
-                first[i] for i in _split_rows(len(first), splits, seed)
-            ]
+        rows = [np.flatnonzero(facts["split"] == split) for split in SPLITS]
+        cohort.stays, cohort.account = facts.iloc[np.concatenate(rows)], own.account
+        cohort.has_own_splits = "split" in label_table.facts
+        # Version 0.1 read only data frames, and all of their events.
+        if not (own.table.is_file or window or label_table.until):
+            # A stay at the limit of steps can be one step longer in that reading.
+            with contextlib.suppress(InputError):
+                first = read_stays(own.table, step, reading=FIRST_READING)
+                cohort.first_read = [first[part] for part in rows]
+        return cohort
+
+    @classmethod
+    def from_meds(
+        cls,
+        folder: str | os.PathLike[str],
+        labels: str | os.PathLike[str] | None = None,
+        *,
+        history: float = meds.HISTORY_HOURS,
+        variables: int = meds.VARIABLES,
+        **options: Any,
+    ) -> Self:
+        """Builds a cohort from a folder in the MEDS format, with a stay for each label.
+
+        Args:
+            folder: The folder that holds `data/` and `metadata/`.
+            labels: A file or folder of MEDS labels, or the name of one under
+                `labels/`. By default, the only one there.
+            history: How many hours before the prediction time are read.
+            variables: How many codes to keep: those that most training stays have.
+            **options: As for `from_table`.
+        """
+        found = meds.read_meds(folder, labels, history=history, variables=variables)
+        options["kinds"] = found.kinds | (options.get("kinds") or {})
+        options.setdefault("name", name_of(folder, labels))
+        cohort = cls.from_table(found.events, found.labels, **options)
+        cohort.source |= {"history": history, "task": next(iter(cohort.kinds.columns))}
+        cohort.account = found.account | cohort.account
         return cohort
 
     def fingerprint(self) -> str:
         """A digest of the data, so that a run never resumes on other data."""
         roles = self.label_names, self.continuous, self.mask_channels
         digest = hashlib.sha256(repr((*roles, self.primary_label)).encode())
+        if self.kinds.kinds:
+            digest.update(repr(self.kinds.kinds).encode())
+        if "patient" in self.stays:
+            digest.update(splitting.patient_numbers(self.stays).tobytes())
         for series, labels in (self.train, self.validation, self.test):
             arrays: Iterable[np.ndarray] = series
             if isinstance(series, TableStays) and self.reading > FIRST_READING:
@@ -216,27 +285,15 @@ class Cohort:
         return f"<Cohort {self.name}: {stays} stays, {sizes}>"
 
 
-def _split_rows(
-    stays: int, splits: Sequence[str] | None, seed: int
-) -> list[np.ndarray]:
-    if splits is None:
-        held_out = max(1, round(0.15 * stays))
-        place = np.random.default_rng(seed).permutation(stays)
-        which = np.array(SPLITS)[np.maximum(2 - place // held_out, 0)]
-    else:
-        which = np.asarray(splits, dtype=str)
-    if which.shape != (stays,) or not np.isin(which, SPLITS).all():
-        raise InputError(
-            f"`splits` must give one of {SPLITS} for each of {stays} stays. "
-            f"Received: {which.size} values, among them {np.unique(which)[:5]}"
-        )
-    return [np.flatnonzero(which == split) for split in SPLITS]
+def _number_columns(names: Any, kinds: Mapping[str, str] | None) -> list[int]:
+    return LabelKinds([] if names is None else list(map(str, names)), kinds).numbers
 
 
 def _checked_split(
     name: str,
     series: Any,
     labels: Any,
+    numbers: Sequence[int],
     channels: int | None = None,
     width: int | None = None,
 ) -> Split:
@@ -255,14 +312,16 @@ def _checked_split(
             f"The {name} labels must be [{len(series)} stays, {width or 'labels'}]. "
             f"Received: shape {labels.shape}"
         )
-    labels = np.where(np.isnan(labels), np.float32(-1), labels)
-    if len(wrong := np.argwhere(~np.isin(labels, (-1, 0, 1)))):
+    is_number = np.isin(range(labels.shape[1]), numbers)
+    labels = np.where(np.isnan(labels) & ~is_number, np.float32(-1), labels)
+    is_wrong = np.where(is_number, np.isinf(labels), ~np.isin(labels, (-1, 0, 1)))
+    if len(wrong := np.argwhere(is_wrong)):
         stay, label = wrong[0]
         raise InputError(
             "Labels must be 1, 0, or -1 or NaN for unknown. Received: "
             f"{labels[stay, label]:g} for label {label} of {name} stay {stay}"
         )
-    if (labels < 0).all():
+    if np.where(is_number, np.isnan(labels), labels < 0).all():
         raise InputError(f"None of the {name} labels is known.")
     return Split(series, labels)
 

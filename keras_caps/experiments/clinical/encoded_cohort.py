@@ -7,8 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_caps.experiments.clinical import scores, variable_profiles
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import as_first_read
+from keras_caps.experiments.clinical.label_kinds import as_targets
 from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
 from keras_caps.experiments.clinical.table_stays import FIRST_READING
 from keras_caps.experiments.clinical.windows import (
@@ -18,7 +20,9 @@ from keras_caps.experiments.clinical.windows import (
 )
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import CORE, WINDOW, phenotyping_network
+from keras_caps.models.score_names import decoded
 from keras_caps.models.series_encoding import SeriesEncoding
+from keras_caps.settings import PHENOTYPING
 
 # Plenty for 19 quantiles, and it bounds the memory that `adapt` takes.
 _STAYS_TO_ADAPT = 8192
@@ -32,6 +36,7 @@ class EncodedCohort:
         self.steps = steps
         carries = cohort.reading > FIRST_READING
         self.carried = list(cohort.continuous.values()) if carries else []
+        self.outputs = cohort.kinds.outputs(cohort.train.labels)
         self._inputs: dict[str, list[np.ndarray]] = {}
 
     @functools.cached_property
@@ -43,9 +48,45 @@ class EncodedCohort:
             mask_channels=cohort.mask_channels,
             name="encoding",
         )
-        stride = -(-len(cohort.train.series) // _STAYS_TO_ADAPT)
-        encoding.adapt(self._windows(cohort.train.series[::stride]))
+        encoding.adapt(self._windows(self._some_training_stays()))
         return encoding
+
+    def _some_training_stays(self) -> Sequence[np.ndarray]:
+        series = self.cohort.train.series
+        return series[:: -(-len(series) // _STAYS_TO_ADAPT)]
+
+    @functools.cached_property
+    def _about(self) -> dict[str, Any]:
+        cohort = self.cohort
+        about = {
+            "data": cohort.name,
+            "simulated": cohort.simulated,
+            "channel_names": cohort.channel_names,
+            "source": cohort.source,
+        }
+        if cohort.primary_label is not None:
+            about["primary_label"] = cohort.primary_label
+        if cohort.kinds.kinds:
+            about |= {"kinds": cohort.kinds.kinds, "outputs": self.outputs}
+        if "variables" in cohort.source:
+            means = variable_profiles.stay_means(
+                self._some_training_stays(), self.steps, self.carried, self.encoding
+            )
+            about["profile"] = variable_profiles.as_stored(means, self.encoding)
+        return about
+
+    def targets(self, split: str) -> np.ndarray:
+        """The split's labels as a core learns them: a number as its rank."""
+        return as_targets(getattr(self.cohort, split).labels, self.outputs)
+
+    def decoded(self, found: np.ndarray) -> np.ndarray:
+        if not self.cohort.kinds.kinds:
+            return found
+        return keras.ops.convert_to_numpy(decoded(found, self.outputs))
+
+    def constant(self, stays: int) -> np.ndarray:
+        """Each label's frequency in training, or a number's median, for every stay."""
+        return self.decoded(scores.label_frequencies(self.targets("train"), stays))
 
     def _windows(self, series: Sequence[np.ndarray]) -> np.ndarray:
         return last_windows(series, self.steps, self.carried)
@@ -73,12 +114,7 @@ class EncodedCohort:
         # A copy, so that weights loaded into one network change no other.
         encoding = SeriesEncoding.from_config(self.encoding.get_config())
         encoding.set_weights(self.encoding.get_weights())
-        about = {
-            "data": cohort.name,
-            "simulated": cohort.simulated,
-            "channel_names": cohort.channel_names,
-            "source": cohort.source,
-        }
+        settings, about = PHENOTYPING.in_effect(settings), self._about
         keras.utils.set_random_seed(int(settings["seed"]))
         options = {name: settings[name] for name in NETWORK}
         options["steps"] = self.steps
@@ -96,7 +132,7 @@ class EncodedCohort:
         """Gathers each batch when it is due, so the split is never copied whole."""
         import tensorflow as tf
 
-        arrays = [*self.inputs("train"), self.cohort.train.labels]
+        arrays = [*self.inputs("train"), self.targets("train")]
         order = np.random.default_rng([seed, epoch]).permutation(len(arrays[0]))
 
         # Not a `PyDataset`: TensorFlow's generators make the process's allocator
@@ -123,7 +159,7 @@ class EncodedCohort:
         )[0]
 
     def predict(self, model: keras.Model, split: str) -> np.ndarray:
-        """The scores on a split of a model made by `network`."""
+        """The core's scores on a split of a model made by `network`."""
         return self.as_read_by(model).apply(model.get_layer(CORE), split)
 
     def as_read_by(self, model: keras.Model) -> "EncodedCohort":

@@ -1,7 +1,9 @@
 """What the cells of an event table mean, in whatever type or text they come."""
 
+import collections
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +21,11 @@ _EMPTY = (
 )  # fmt: skip
 _ROUNDED_ID = re.compile(r"-?\d[.,](\d+)[eE]\+(\d{1,3})")
 _WHOLE_ID = re.compile(r"(-?\d+)\.0")
+# A number in some other form, or a bound such as <0.1, which is no category.
+_LIKE_A_NUMBER = re.compile(
+    r"[<>≤≥=~ ]*[-+−]?(inf(inity)?|nan|[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?%?)|true|false",
+    re.IGNORECASE,
+)
 _SECONDS = r"(?P<s>[0-5]?\d(?:\.\d+)?)"
 _DURATIONS = (
     r"^(?=.)(?:(?P<d>-?\d+) days?,? ?)?"
@@ -39,10 +46,24 @@ class Times(NamedTuple):
     form: TimeForm
     # Whether they are written like 23:30, which may also be a time of day.
     like_a_clock: bool = False
+    has_zone: bool = False
 
 
 def is_empty(cell: Any) -> bool:
     return str(cell).strip() in _EMPTY
+
+
+def is_category(text: str) -> bool:
+    return not is_empty(text) and not _LIKE_A_NUMBER.fullmatch(text)
+
+
+def spelled_alike(names: Iterable[str]) -> list[str]:
+    """Those that differ from another only in case, spacing or the like."""
+    spellings = collections.defaultdict(list)
+    for name in names:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        spellings[" ".join(key.split())].append(name)
+    return [name for same in spellings.values() if same[1:] for name in same]
 
 
 def stay_name(stay: Any) -> str:
@@ -60,9 +81,9 @@ def is_rounded(stay: Any) -> bool:
     return match is not None and int(match[2]) > len(match[1])
 
 
-def read_values(column: pd.Series, refuse: Refuse) -> np.ndarray:
-    """Floats, with NaN for the empty cells."""
-    column = _plain(column)
+def read_values(column: pd.Series, refuse: Refuse) -> tuple[np.ndarray, pd.Series]:
+    """Floats, with NaN for an empty cell and 1 for a category; and those, by row."""
+    column, categories = _plain(column), pd.Series(dtype=object)
     if types.is_numeric_dtype(column) and not types.is_complex_dtype(column):
         values = column.to_numpy(float, na_value=np.nan)
         present = ~np.isnan(values)
@@ -71,6 +92,11 @@ def read_values(column: pd.Series, refuse: Refuse) -> np.ndarray:
         present = spread(text.notna(), False)
         numbers = _numbers(text.str.lower().replace({"true": "1", "false": "0"}))
         values = spread(numbers, np.nan)
+        if column.dtype.kind not in "mMc":
+            words = text.to_numpy(object, na_value="")
+            rows = np.flatnonzero(spread(list(map(is_category, words)), False))
+            cells = spread(range(len(words)), -1)[rows]
+            categories, values[rows] = pd.Series(words[cells], rows, object), 1
         unclear = text.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", na=False)
         if unclear.any():
             cell = text[unclear].iloc[0]
@@ -78,15 +104,16 @@ def read_values(column: pd.Series, refuse: Refuse) -> np.ndarray:
             refuse(spread(unclear, False), f"{cell} may be {readings}")
     refuse(
         present & ~(np.abs(values) <= np.finfo("float32").max),
-        "the value is not a finite number. Give each category a variable of its own",
+        "the value is not a finite number, such as 1234.5, and not a category",
     )
-    return values
+    return values, categories
 
 
 def read_times(column: pd.Series, refuse: Refuse) -> Times:
     column = _plain(column)
     if types.is_datetime64_any_dtype(column):
-        return Times(_seconds_since_1970(column), "timestamps")
+        has_zone = column.dt.tz is not None
+        return Times(_seconds_since_1970(column), "timestamps", has_zone=has_zone)
     if column.dtype.kind == "m":
         microseconds = column.astype("timedelta64[us]").to_numpy()
         return Times(microseconds / np.timedelta64(1, "s"), "durations")
@@ -110,7 +137,8 @@ def read_times(column: pd.Series, refuse: Refuse) -> Times:
             )
         dated = text.where(text.str.match(r"\d{4}-\d\d?-", na=False))
         moments = pd.to_datetime(dated, format="ISO8601", errors="coerce", utc=True)
-        times = Times(_seconds_since_1970(moments), "timestamps")
+        has_zone = bool(offset.notna().any())
+        times = Times(_seconds_since_1970(moments), "timestamps", has_zone=has_zone)
     else:
         like_a_clock = not text.str.contains("[dP]", na=False).any()
         times = Times(_duration_seconds(text), "durations", like_a_clock)

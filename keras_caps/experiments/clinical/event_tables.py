@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ _DAY_NUMBERS = 25_000, 120_000
 # Over a thousand years of hours, and less than any date written as 19500101.
 _CODED_DATES = 10**7
 _MAX_UNKNOWN_VARIABLES = 1000
+MAX_CATEGORIES = 100
 
 
 class Events(NamedTuple):
@@ -29,6 +31,12 @@ class Events(NamedTuple):
     time: np.ndarray  # NaN for a static value
     variable: np.ndarray
     value: np.ndarray
+
+
+class _Sieve(Protocol):
+    def wants(self, stay: np.ndarray) -> np.ndarray: ...
+
+    def passes(self, events: Events, *, count: bool) -> np.ndarray: ...
 
 
 class _Numbering:
@@ -60,7 +68,9 @@ class EventTable:
     """Events that are read again for each pass, so they need not fit in memory.
 
     `survey` is the first pass. It checks every row, and finds each stay's first and
-    last time. `events` is any later one.
+    last time. `events` is any later one. Both see only what the `sieve` lets pass.
+
+    A category becomes a variable of its own, `variable=category`, with the value 1.
     """
 
     def __init__(
@@ -74,11 +84,18 @@ class EventTable:
         # "NA" may be sodium.
         self.variables = _Numbering(lambda cell: str(cell).strip() or None)
         self.form: event_columns.TimeForm | None = None
-        self.like_a_clock = True
+        self.like_a_clock, self.has_zone = True, False
+        self.sieve: _Sieve | None = None
+        # The variable that each category belongs to.
+        self.parents: dict[int, int] = {}
+        self.without_value = 0
         self.first, self.last = np.empty(0), np.empty(0)
         self.has_values = np.empty(0, bool)
         self._static: dict[tuple[int, int], float] = {}
         self._timed: collections.Counter[int] = collections.Counter()
+        self._has_any_value = False
+        self._used: set[int] = set()
+        self._category_places: dict[int, str] = {}
 
     @classmethod
     def of_frame(cls, table: pd.DataFrame, *, part_rows: int | None = None) -> Self:
@@ -107,18 +124,27 @@ class EventTable:
     def events(self) -> Iterator[Events]:
         return (self._read(*part)[0] for part in self._parts())
 
+    def categories(self) -> dict[str, list[str]]:
+        """Each categorical variable, with the variables that its categories became."""
+        names, found = list(self.variables.of_name), collections.defaultdict(list)
+        for number in self._used & self.parents.keys():
+            found[names[self.parents[number]]].append(names[number])
+        return {name: sorted(found[name]) for name in sorted(found)}
+
+    def static_variables(self) -> set[str]:
+        names = enumerate(self.variables.of_name)
+        return {name for number, name in names if not self._timed[number]}
+
     def survey(self, known: Sequence[str] | None = None) -> None:
         """Refuses variables that are not `known`, and warns of what is left out."""
         places: dict[str, str] = {}
         unknown: dict[int, None] = {}
-        without_value = 0
         for rows, place in self._parts():
-            checked = len(self.stays.cells)
-            events, kept, skipped = self._read(rows, place)
-            self._refuse_rounded_ids(checked, events, kept, place)
+            events, kept, skipped = self._read(rows, place, is_survey=True)
+            self._check_categories(events, kept, place, known or ())
             self._refuse_two_static_values(events, kept, place)
             self._note_times(events)
-            without_value += len(skipped)
+            self.without_value += len(skipped)
             is_unknown = np.zeros(len(kept), bool)
             if known is not None:
                 names = pd.Index(list(self.variables.of_name))
@@ -141,16 +167,16 @@ class EventTable:
                 f"{listed(strange)}. Mend or drop the rows whose variable is none of "
                 f"those the model knows ({listed(known or (), 50)})."
             )
-        if not self.has_values.any():
-            raise InputError("The events table has no values.")
-        if self.form == "hours":
+        if self.form == "hours" and "timed" in places:
             self._object_to_dates_as_numbers(places["timed"])
         self._warn_of_lost_times()
-        if without_value:
-            self._warn_of_left_out(without_value, places["skipped"])
+        if not self._has_any_value:
+            raise InputError("The events table has no values.")
+        if self.without_value:
+            self._warn_of_left_out(self.without_value, places["skipped"])
 
     def _read(
-        self, rows: pd.DataFrame, place: Callable[[int], str]
+        self, rows: pd.DataFrame, place: Callable[[int], str], is_survey: bool = False
     ) -> tuple[Events, np.ndarray, np.ndarray]:
         """The events, their rows, and the rows that name something but no value."""
         kept = np.arange(len(rows))
@@ -158,11 +184,16 @@ class EventTable:
         def refuse(column: str, wrong: np.ndarray, problem: str) -> None:
             _refuse(wrong, kept, place, column, problem)
 
-        value = event_columns.read_values(
+        value, categories = event_columns.read_values(
             rows["value"], functools.partial(refuse, "value")
         )
+        checked = len(self.stays.cells)
         stay, variable = self.stays(rows["id"]), self.variables(rows["variable"])
+        self._number_categories(variable, categories)
         skipped = np.flatnonzero(np.isnan(value) & ((stay >= 0) | (variable >= 0)))
+        if self.sieve:
+            named = skipped[stay[skipped] >= 0]
+            skipped = np.setdiff1d(skipped, named[~self.sieve.wants(stay[named])])
         kept = np.flatnonzero(~np.isnan(value))
         stay, variable, value = stay[kept], variable[kept], value[kept]
         refuse("id", stay < 0, "the id is empty, or a word for none such as NULL")
@@ -173,11 +204,56 @@ class EventTable:
         if (timed := ~np.isnan(times.values)).any():
             self.form = self.form or times.form
             self.like_a_clock &= times.like_a_clock
+            self.has_zone |= times.has_zone
             if times.form != self.form:
                 refuse(
                     "time", timed, f"the times change from {self.form} to {times.form}"
                 )
-        return Events(stay, times.values, variable, value), kept, skipped
+        events = Events(stay, times.values, variable, value)
+        self._refuse_rounded_ids(checked, events, kept, place)
+        self._has_any_value |= len(kept) > 0
+        if self.sieve and not (ok := self.sieve.passes(events, count=is_survey)).all():
+            events, kept = Events(*(column[ok] for column in events)), kept[ok]
+        return events, kept, skipped
+
+    def _number_categories(self, variable: np.ndarray, categories: pd.Series) -> None:
+        categories = categories[variable[categories.index.to_numpy(int)] >= 0]
+        if len(categories):
+            rows, names = categories.index, np.array([*self.variables.of_name], object)
+            parents = variable[rows]
+            variable[rows] = self.variables(names[parents] + "=" + categories)
+            numbers, first = np.unique(variable[rows], return_index=True)
+            self.parents |= zip(numbers.tolist(), parents[first].tolist(), strict=True)
+
+    def _check_categories(
+        self,
+        events: Events,
+        kept: np.ndarray,
+        place: Callable[[int], str],
+        known: Sequence[str],
+    ) -> None:
+        self._used.update(pd.unique(events.variable).tolist())
+        used = sorted(self._used & self.parents.keys())
+        names = list(self.variables.of_name)
+        counts = collections.Counter(self.parents[number] for number in used)
+        for number in used:
+            parent = self.parents[number]
+            if parent not in self._category_places:
+                row = int(kept[(events.variable == number).argmax()])
+                self._category_places[parent] = place(row)
+            where = f"{self._category_places[parent]}, column value"
+            if parent in self._used or names[parent] in known:
+                raise InputError(
+                    f"{where}: the value is not a finite number, as others of "
+                    f"{names[parent]!r} are. A variable holds either numbers or "
+                    "categories: mend or drop such rows, or give them another name."
+                )
+            if counts[parent] > MAX_CATEGORIES:
+                raise InputError(
+                    f"{where}: {names[parent]!r} has over {MAX_CATEGORIES} categories, "
+                    "which is the limit. Write numbers without their unit, and merge "
+                    "rare categories."
+                )
 
     def _refuse_rounded_ids(
         self, checked: int, events: Events, kept: np.ndarray, place: Callable[..., str]
@@ -248,8 +324,10 @@ class EventTable:
 
     def _warn_of_left_out(self, rows: int, place: str) -> None:
         message = f"{place}: no value. Left out {rows:,} such row(s)"
-        pairs = zip(self.stays.of_name, self.has_values, strict=True)
-        if lost := sorted(name for name, has_values in pairs if not has_values):
+        is_lost = ~self.has_values
+        if self.sieve:
+            is_lost &= self.sieve.wants(np.arange(len(is_lost)))
+        if lost := sorted(itertools.compress(self.stays.of_name, is_lost)):
             message += f", and {len(lost):,} stay(s) with no other: {listed(lost)}"
         warnings.warn(f"{message}.", stacklevel=2)
 

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
-from keras_caps.experiments.clinical import scores
+from keras_caps.experiments.clinical import held_out, scores
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import (
     RECALIBRATED,
@@ -20,20 +20,20 @@ from keras_caps.experiments.clinical.earlier_runs import (
 )
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.report import page, score_lines
+from keras_caps.experiments.clinical.report.assessment import check_threshold
+from keras_caps.experiments.clinical.report.sample import SIMULATED as SIMULATED
 from keras_caps.experiments.clinical.risks import (
-    RATIO,
-    predicted_over_observed,
     recalibrate,
     risks_of,
+    summary_with_ratios,
 )
-from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
 from keras_caps.experiments.runs.settings import check_used
 from keras_caps.experiments.runs.training import History, routing_path
 from keras_caps.settings import PHENOTYPING
 
 MODEL, METRICS = "model.keras", "metrics.json"
-SIMULATED = "These stays are simulated: the scores say nothing about real patients."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,52 +46,27 @@ class PhenotypingResult:
 
     def __str__(self) -> str:
         metrics = self.metrics
-        test, baseline = metrics["test"], metrics["label_frequency_baseline"]
-        rows = [
-            (scores.MICRO, test["micro"], baseline["micro"]),
-            (scores.MACRO, test["macro"], baseline["macro"]),
-            *((k, row, baseline["labels"][k]) for k, row in test["labels"].items()),
-        ]
-        width = max(len(name) for name, *_ in rows)
-
-        def line(name: str, *cells: Any) -> str:
-            return name.ljust(width) + "".join(f"{cell:>11}" for cell in cells)
-
-        def shown(value: float | None) -> str:
-            return "undefined" if value is None else f"{value:.3f}"
-
-        data = metrics["data"]
-        lines = [
-            f"{metrics['model']} on {data['name']}: {data['stays']['test']:,} test "
-            f"stays, epoch {metrics['best_epoch']} of {len(metrics['history'])}",
-            "",
-            line(
-                "", "AUROC", "baseline", "AUPRC", "baseline", "positives", "predicted"
-            ),
-        ]
-        for name, *pair in rows:
-            cells = [shown(row[key]) for key in ("auroc", "auprc") for row in pair]
-            if ratio := pair[0].get(RATIO):
-                cases = [pair[0]["positives"], round(ratio * pair[0]["positives"])]
-            else:
-                cases = [pair[0].get("positives", "")]
-            lines.append(line(name, *cells, *cases).rstrip())
-        lines += ["", "The baseline predicts each label's frequency in training."]
-        lines.append("The predicted number of positives is the sum of the risks.")
-        if any(row["auroc"] is None for row in test["labels"].values()):
-            lines.append(
-                "A label with no positive or no negative test case is undefined, "
-                "and the macro average leaves it out."
-            )
-        if data["simulated"]:
-            lines.append(SIMULATED)
-        return "\n".join([*lines, f"Saved {self.folder / MODEL} and {METRICS}."])
+        data, folds = metrics["data"], len(metrics.get("folds", ()))
+        stays = f"{data['stays']['test']:,}"
+        stays += f" stays in {folds} folds" if folds else " test stays"
+        title = (
+            f"{metrics['model']} on {data['name']}: {stays}, "
+            f"epoch {metrics['best_epoch']} of {len(metrics['history'])}"
+        )
+        saved = [f"Saved {self.folder / MODEL} and {METRICS}."]
+        if "intervals" not in metrics:
+            return "\n".join([title, "", *score_lines.of_run(metrics), *saved])
+        saved.append(f"The report is {self.folder / page.REPORT}.")
+        return "\n".join([title, "", *score_lines.of_intervals(metrics), "", *saved])
 
 
 def train_phenotyping(
     cohort: Cohort,
     out: str | os.PathLike[str],
     *,
+    report: bool = False,
+    folds: int | None = None,
+    threshold: float | None = None,
     overwrite: bool = False,
     verbose: bool = True,
     **settings: Any,
@@ -104,6 +79,12 @@ def train_phenotyping(
         cohort: The data.
         out: The run's folder. An unfinished run there with the same data and
             settings resumes.
+        report: Also write `report.html`, on the cohort and on the scores beside those
+            of logistic regression and gradient-boosted trees. Either of the next two
+            asks for it as well.
+        folds: Cross-validate over this many folds of patients, in place of the test
+            split. The model that is saved is then trained on all of them.
+        threshold: The risk from which the report counts a stay as flagged.
         overwrite: Replace the run that is in `out`.
         verbose: Show progress on standard error.
         **settings: Any keyword of `keras_caps.models.phenotyping_network`, and
@@ -118,20 +99,37 @@ def train_phenotyping(
     chosen, noted = as_set_in(settings, out, overwrite)
     check_used(PHENOTYPING, settings, None if overwrite else out)
     check_primary_weight(cohort, settings)
+    check_threshold(threshold, bool(cohort.kinds.risks))
     cohort = as_read_in(cohort, out, overwrite)
+    recorded, crossed = run_settings(cohort, chosen) | noted, None
+    if folds is not None:
+        crossed = held_out.CrossValidation(cohort, folds, chosen["seed"])
+        cohort, recorded = crossed.whole, recorded | {"folds": folds}
+    report = bool(report or crossed or threshold)
     with RunFolder(
         out,
-        run_settings(cohort, chosen) | noted,
-        outputs=(MODEL, METRICS),
+        recorded,
+        outputs=(MODEL, METRICS, *page.OUTPUTS * report),
         overwrite=overwrite,
-        defaults=PHENOTYPING.defaults(),
+        defaults=PHENOTYPING.defaults() | {"folds": None},
     ) as run:
-        data = TrainingCohort(cohort, chosen["steps"])
+        predictions = crossed.predictions(run, chosen, verbose) if crossed else {}
+        data = EncodedCohort(cohort, chosen["steps"])
         model = data.network(chosen)
         history = fit_network(model, data, chosen, folder=run, verbose=verbose)
         if RECALIBRATED in run.settings:
             model = recalibrate(model, data)
-        metrics = save_results(model, data, history, run)
+        if report and verbose:
+            print("Writing the report.", file=sys.stderr)
+        further = {}
+        if crossed:
+            further = crossed.report(run, data, predictions, threshold)
+        elif report:
+            found = risks_of(model, data, "test")
+            further = held_out.report_test_split(
+                run, data, model.name, found, threshold
+            )
+        metrics = save_results(model, data, history, run, further)
     return PhenotypingResult(model, metrics, run.path)
 
 
@@ -160,12 +158,16 @@ def count_parameters(model: keras.Model) -> int:
 
 
 def save_results(
-    model: keras.Model, data: EncodedCohort, history: History, run: RunFolder
+    model: keras.Model,
+    data: EncodedCohort,
+    history: History,
+    run: RunFolder,
+    further: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     cohort = data.cohort
-    names, test = cohort.label_names, cohort.test.labels
-    frequencies = scores.label_frequencies(cohort.train.labels, len(test))
-    held_out = cohort.validation.labels, risks_of(model, data, "validation")
+    test, names = cohort.test.labels, (cohort.label_names, cohort.kinds.kinds)
+    constant = data.constant(len(test))
+    held = cohort.validation.labels, risks_of(model, data, "validation")
     risks = risks_of(model, data, "test")
     metrics: dict[str, Any] = {
         "format": FORMAT,
@@ -174,14 +176,12 @@ def save_results(
         "parameters": count_parameters(model),
         "routing_path": routing_path(history),
         "best_epoch": history[-1]["best_epoch"],
-        "test": scores.summary(test, risks, names),
-        "validation": scores.summary(*held_out, names),
-        "label_frequency_baseline": scores.summary(test, frequencies, names),
+        "test": summary_with_ratios(test, risks, cohort.kinds),
+        "validation": scores.summary(*held, *names),
+        "label_frequency_baseline": scores.summary(test, constant, *names),
         "history": history,
+        **(further or {}),
     }
-    ratios = predicted_over_observed(test, risks, np.ones((len(test), 1)))
-    for name, (ratio,) in zip(names, ratios, strict=True):
-        metrics["test"]["labels"][name][RATIO] = ratio
     with run.writing(MODEL) as path:
         model.save(path)
     run.write_json(METRICS, metrics)

@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from keras_caps.experiments.clinical import bootstrap
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.scores import number_metrics
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.settings import schedule_epochs
@@ -39,8 +40,8 @@ def label_weights(cohort: Cohort, primary_weight: float) -> np.ndarray:
 
 def cross_entropy(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Each label's cross-entropy, clipped as in Keras; 0 where it is unknown."""
-    right = np.where(labels > 0, scores, 1 - scores).astype(float)
-    return -np.log(np.clip(right, 1e-7, 1)) * (labels >= 0)
+    yes, no = (-np.log(np.clip(p.astype(float), 1e-7, 1)) for p in (scores, 1 - scores))
+    return (labels * yes + (1 - labels) * no) * (labels >= 0)
 
 
 def compile_core(
@@ -61,6 +62,8 @@ def compile_core(
             raise InputError(
                 "The spread loss compares labels, so it needs two or more."
             )
+        if cohort.kinds.numbers:
+            raise InputError("The spread loss cannot learn a label that is a number.")
         steps = max(1, batches * schedule_epochs(settings) // 2)
         linear = keras.optimizers.schedules.PolynomialDecay
         margin = SpreadMargin(margin=linear(_MARGINS[0], steps, _MARGINS[1]))
@@ -81,9 +84,9 @@ def compile_core(
 def validation_scores(
     model: keras.Model, data: EncodedCohort, settings: Mapping[str, Any]
 ) -> dict[str, float]:
-    """The loss that picks the epoch, and AUROCs to follow it by."""
+    """The loss that picks the epoch, and AUROCs or a correlation to follow it by."""
     cohort = data.cohort
-    labels, scores = cohort.validation.labels, data.predict(model, "validation")
+    labels, scores = data.targets("validation"), data.predict(model, "validation")
     if not np.isfinite(scores).all():
         return {"val_loss": math.nan}
     if settings["loss"] == "spread":
@@ -93,14 +96,18 @@ def validation_scores(
     else:
         weights = label_weights(cohort, settings["primary_weight"])
         loss = (cross_entropy(labels, scores) * weights).mean()
-    columns: dict[str, Any] = {"val_micro_auroc": slice(None)}
-    if cohort.primary_label is not None:
-        columns["val_primary_auroc"] = cohort.label_names.index(cohort.primary_label)
-    once = bootstrap.draw_counts(len(labels), 0)
-    return {"val_loss": float(loss)} | {
-        name: bootstrap.ranking_scores(labels[:, column], scores[:, column], once)[0, 0]
-        for name, column in columns.items()
-    }
+    once, kinds = bootstrap.draw_counts(len(labels), 0), cohort.kinds
+    found = {"val_loss": float(loss)}
+    primary = [i for i, name in enumerate(kinds.names) if name == cohort.primary_label]
+    for name, columns in {"micro": kinds.risks, "primary": primary}.items():
+        if columns and not kinds.is_number[columns].any():
+            pair = labels[:, columns], scores[:, columns]
+            found[f"val_{name}_auroc"] = bootstrap.ranking_scores(*pair, once)[0, 0]
+    if kinds.numbers:
+        i = min(kinds.numbers, key=lambda column: column not in primary)
+        errors = number_metrics(cohort.validation.labels[:, i], scores[:, i], once)
+        found["val_spearman"] = errors["spearman"][0]
+    return found
 
 
 def fit_network(
@@ -136,8 +143,8 @@ def _fit_logistic(model: keras.Model, data: EncodedCohort) -> dict[str, float]:
     """Solves each label's regression, with its L2 penalty chosen on validation."""
     x, held_x = data.inputs("train")[1], data.inputs("validation")[1]
     started = time.perf_counter(), time.process_time()
-    labels = data.cohort.train.labels.T, data.cohort.validation.labels.T
-    solved = [_regress(x, y, held_x, held) for y, held in zip(*labels, strict=True)]
+    labels = data.targets("train").T, data.targets("validation").T
+    solved = [regress(x, y, held_x, held) for y, held in zip(*labels, strict=True)]
     kernel, bias = zip(*solved, strict=True)
     model.get_layer(CORE).set_weights([np.transpose(kernel), np.array(bias)])
     return {
@@ -146,18 +153,23 @@ def _fit_logistic(model: keras.Model, data: EncodedCohort) -> dict[str, float]:
     }
 
 
-def _regress(
+def regress(
     x: np.ndarray, y: np.ndarray, held_x: np.ndarray, held_y: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    x, y = x[y >= 0], y[y >= 0]
-    if y.all() or not y.any():
+    """The kernel and bias for one label, which is from 0 to 1, or -1 for unknown."""
+    x, y, weights = x[y >= 0], y[y >= 0], None
+    if len(np.unique(y)) < 2:
         return np.zeros(x.shape[1]), special.logit((y.sum() + 0.5) / (len(y) + 1))
+    if not np.isin(y, (0, 1)).all():
+        # A rank of 0.7 counts as 0.7 of a yes and 0.3 of a no.
+        weights = np.concatenate([y, 1 - y])
+        x, y = np.concatenate([x, x]), np.repeat([1, 0], len(y))
     regression, tried = LogisticRegression(max_iter=300, warm_start=True), []
     for inverse_penalty in _INVERSE_PENALTIES:
         with warnings.catch_warnings():
             # Validation judges the weights wherever the solver stopped.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            regression.set_params(C=inverse_penalty).fit(x, y)
+            regression.set_params(C=inverse_penalty).fit(x, y, weights)
         loss = cross_entropy(held_y, regression.predict_proba(held_x)[:, 1]).sum()
         tried.append((loss, regression.coef_[0].copy(), regression.intercept_[0]))
     return min(tried, key=lambda found: found[0])[1:]

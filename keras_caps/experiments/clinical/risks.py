@@ -1,11 +1,15 @@
 """From a trained network's scores to risks that match the cases that occur."""
 
+from typing import Any
+
 import keras
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from keras_caps.experiments.clinical import bootstrap
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.scores import summary
 from keras_caps.models.recalibration import as_risks, recalibrated
 
 RATIO = "predicted_over_observed"
@@ -16,14 +20,32 @@ _SAME_FREQUENCY_LEVEL = 0.01
 
 def recalibrate(model: keras.Model, data: EncodedCohort) -> keras.Model:
     """A copy of a model made by `data.network`, fitted to the validation split."""
-    train, held = data.cohort.train.labels, data.cohort.validation.labels
-    scores = risks_of(model, data, "validation")
+    splits = data.cohort.train, data.cohort.validation
+    train, held = (data.cohort.kinds.without_numbers(part.labels) for part in splits)
+    scores = as_risks(model, data.predict(model, "validation"))
     return recalibrated(model, scores, held, frequencies=rare_frequencies(train, held))
 
 
 def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
     """The whole model's output on a split."""
-    return as_risks(model, data.predict(model, split))
+    return data.decoded(as_risks(model, data.predict(model, split)))
+
+
+def along(lines: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """What recalibration by `fit_lines` makes of `scores`."""
+    logits = special.logit(scores.astype(float).clip(1e-7, 1 - 1e-7))
+    return special.expit(lines[0] * logits + lines[1])
+
+
+def summary_with_ratios(
+    labels: np.ndarray, risks: np.ndarray, kinds: LabelKinds
+) -> dict[str, Any]:
+    """What `metrics.json` holds under `test`."""
+    found = summary(labels, risks, kinds.names, kinds.kinds)
+    ratios = predicted_over_observed(labels, risks, np.ones((len(labels), 1)))
+    for i in kinds.risks:
+        found["labels"][kinds.names[i]][RATIO] = ratios[i, 0]
+    return found
 
 
 def rare_frequencies(train: np.ndarray, held: np.ndarray) -> np.ndarray:

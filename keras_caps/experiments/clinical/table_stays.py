@@ -50,6 +50,11 @@ class TableStays(Sequence[np.ndarray]):
     def laid_out_bytes(self) -> int:
         return 8 * len(self.variables) * int(self.lengths.sum())
 
+    @property
+    def demographics(self) -> dict[str, int]:
+        lowered = [variable.lower() for variable in self.variables]
+        return {k: lowered.index(k) for k in ("age", "sex") if k in lowered}
+
     def measured(self, stay: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The row, channel and value of a stay's cells."""
         cells = slice(*self.cells[stay])

@@ -1,7 +1,5 @@
 """Warns of stays that are unlike those that a model was trained on."""
 
-import collections
-import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_caps.experiments.clinical.event_columns import spelled_alike
 from keras_caps.experiments.clinical.event_tables import EventTable
 from keras_caps.experiments.clinical.table_stays import TableStays
 from keras_caps.experiments.runs.errors import listed
@@ -36,11 +35,7 @@ def usual_times(table: EventTable, stays: TableStays) -> dict[str, Any]:
 
 
 def warn_of_like_names(variables: Sequence[str]) -> None:
-    spellings = collections.defaultdict(list)
-    for name in variables:
-        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
-        spellings[" ".join(key.split())].append(name)
-    if alike := [name for same in spellings.values() if same[1:] for name in same]:
+    if alike := spelled_alike(variables):
         _warn(
             f"{listed(alike)} are read as different variables. If they are the same, "
             "give them one spelling."

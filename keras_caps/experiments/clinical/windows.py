@@ -1,5 +1,6 @@
 """Checks series of different lengths, and feeds them to a model in even batches."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,18 @@ def checked_series(
 def pick(series: Sequence[np.ndarray], rows: Any) -> Sequence[np.ndarray]:
     """Some of the stays, without laying out any."""
     return series[rows] if isinstance(series, TableStays) else [series[i] for i in rows]
+
+
+def joined(parts: Sequence[Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
+    """The stays of all parts, without laying out any that are picks of one table."""
+    tables = [part for part in parts if isinstance(part, TableStays)]
+    if len(tables) < len(parts) or any(t.value is not tables[0].value for t in tables):
+        return [stay for part in parts for stay in part]
+    names = "names", "lengths", "cells"
+    each: Any = {
+        k: np.concatenate([getattr(table, k) for table in tables]) for k in names
+    }
+    return dataclasses.replace(tables[0], **each)
 
 
 def last_windows(

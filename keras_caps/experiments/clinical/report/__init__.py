@@ -1,0 +1,1 @@
+"""The report about a cohort, and how well a model does on it."""
