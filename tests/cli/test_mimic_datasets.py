@@ -5,6 +5,8 @@ import json
 import pandas as pd
 import pytest
 
+from keras_caps.experiments import load_cohort
+from keras_caps.experiments.clinical.held_out import CrossValidation
 from keras_caps_cli.cohorts import DATASETS
 from keras_caps_cli.main import main
 from tests.builders.helpers import edit_table, read_text_table
@@ -21,6 +23,23 @@ def test_prepare_simulates_each(dataset, capsys):
     main(["prepare", "--dataset", dataset, "--stays=8"])
     out = capsys.readouterr().out
     assert "SIMULATED" in out and f"{dataset}/benchmark/" in out
+
+
+@pytest.mark.filterwarnings("ignore:Cross-validation pools")
+def test_folds_keep_a_mimic_patients_stays_together(tmp_path):
+    tables = mimic4_mortality.simulate(tmp_path, stays=24)
+    cohort = load_cohort("mimic4_mortality", tables)
+    patients = cohort.stays["patient"]
+    subjects = read_text_table(tables / "icu/icustays.csv").subject_id
+    assert sorted(patients) == sorted(subjects) and not patients.is_unique
+    for parts in CrossValidation(cohort, 3, seed=0).folds:
+        assert (
+            sum(patients.iloc[rows].nunique() for rows in parts) == subjects.nunique()
+        )
+
+
+def test_the_simulated_cohort_has_the_fingerprint_of_version_0_1():
+    assert load_cohort(stays=30).fingerprint() == "884ab1c22b33f090"
 
 
 @pytest.mark.filterwarnings("ignore:.*far outside", "ignore:This run has no use")

@@ -1,15 +1,26 @@
 """The clinical datasets of `tfds_builders`, as cohorts."""
 
+import copy
 import os
+import re
 import sys
 from typing import Any
 
 import numpy as np
 
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.cohort import SPLITS, Cohort
 from keras_caps.experiments.runs.prepared import read_batches
 
 _Folder = str | os.PathLike[str] | None
+_EPISODE = re.compile(r"(?<=\d)_episode\d.*")
+
+
+class _DatasetCohort(Cohort):
+    def fingerprint(self) -> str:
+        """Leaves the patients out, as version 0.1 did, so that its runs resume."""
+        bare = copy.copy(self)
+        bare.stays = self.stays[["split"]]
+        return Cohort.fingerprint(bare)
 
 
 def prepare_builder(
@@ -79,8 +90,9 @@ def load_cohort(
         name += "" if task.name == "phenotyping" else f" for {task.name}"
         name += "" if config == "benchmark" else f" ({config})"
         dataset, primary = f"{builder.name}/{config}", None
-    cohort = Cohort(
-        *(_read(builder, split, steps) for split in ("train", "validation", "test")),
+    splits = [_read(builder, split, steps) for split in SPLITS]
+    cohort = _DatasetCohort(
+        *((series, labels) for _, series, labels in splits),
         name=name,
         channel_names=about["channel_names"],
         label_names=about["label_names"],
@@ -91,12 +103,24 @@ def load_cohort(
         simulated=about["simulated"],
         source={"dataset": dataset},
     )
+    if dataset != "physionet2012":
+        _add_patients(cohort, [stay for names, _, _ in splits for stay in names])
     sizes = ", ".join(f"{n:,} {k}" for k, n in cohort.describe()["stays"].items())
     print(f"Stays of {name}: {sizes}", file=sys.stderr)
     return cohort
 
 
-def _read(builder: Any, split: str, steps: int | None) -> tuple[list[Any], Any]:
+def _add_patients(cohort: Cohort, names: list[str]) -> None:
+    """A MIMIC stay's name starts with its patient, unless list files say otherwise."""
+    stays = cohort.stays.assign(patient=[_EPISODE.sub("", name) for name in names])
+    are_apart = stays.groupby("patient")["split"].nunique().max() == 1
+    if are_apart and all(map(_EPISODE.search, names)):
+        cohort.stays = stays
+
+
+def _read(
+    builder: Any, split: str, steps: int | None
+) -> tuple[list[str], list[Any], Any]:
     import tensorflow as tf
 
     def crop(stay: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -111,5 +135,6 @@ def _read(builder: Any, split: str, steps: int | None) -> tuple[list[Any], Any]:
     for names, series, labels in read_batches(builder, batches):
         rows = zip(names.numpy(), series.numpy(), labels.numpy(), strict=True)
         stays.update({name: (x, y) for name, x, y in rows})
-    ordered = [stays[name] for name in sorted(stays)]
-    return [x for x, _ in ordered], np.stack([y for _, y in ordered])
+    names = sorted(stays)
+    series, labels = zip(*map(stays.__getitem__, names), strict=True)
+    return [name.decode() for name in names], list(series), np.stack(labels)
