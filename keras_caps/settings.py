@@ -76,13 +76,18 @@ class Setting:
 class Registered:
     """A routing: its layer as `"module:Class"`, and its settings at their defaults.
 
-    A setting is passed to the layer as the keyword of the same name.
+    A setting is passed to the layer as the keyword of the same name. A routing that is
+    not `searched` takes part only in a search that names it.
     """
 
     def __init__(
-        self, layer: str, *settings: Setting, transform: str = "linear"
+        self,
+        layer: str,
+        *settings: Setting,
+        transform: str = "linear",
+        searched: bool = True,
     ) -> None:
-        self.layer = layer
+        self.layer, self.searched = layer, searched
         self.settings = {s.name: s for s in (TRANSFORM(transform), *settings)}
 
 
@@ -115,6 +120,19 @@ ALGORITHMS = {
     "agglomerative": Registered(
         "keras_caps.layers.agglomerative_routing:AgglomerativeRouting",
         ITERATIONS(5), TEMPERATURE, TEMPERATURE_START, COOLING),
+    # Searched on request, so that a search with the same seed draws the same trials.
+    "self-attention": Registered(
+        "keras_caps.layers.self_attention_routing:SelfAttentionRouting",
+        searched=False),
+    "self": Registered("keras_caps.layers.self_routing:SelfRouting", searched=False),
+    "variational": Registered(
+        "keras_caps.layers.variational_routing:VariationalRouting",
+        ITERATIONS(3), searched=False),
+    "inverted-attention": Registered(
+        "keras_caps.layers.inverted_attention_routing:InvertedAttentionRouting",
+        ITERATIONS(2), searched=False),
+    "interest": Registered("keras_caps.layers.interest_routing:InterestRouting",
+                           ITERATIONS(3), searched=False),
 }
 # fmt: on
 
@@ -240,11 +258,12 @@ class RevisedTask(Task):
 
 
 _ROUTINGS = tuple(ALGORITHMS)
+SEARCHED = tuple(name for name, entry in ALGORITHMS.items() if entry.searched)
 BASELINES = ("gru", "conv", "logistic")
 _LINEAR = ("logistic",)
 
 # fmt: off
-ROUTING = Setting("routing", "spectral", _ROUTINGS, "the routing algorithm", _ROUTINGS)
+ROUTING = Setting("routing", "spectral", _ROUTINGS, "the routing algorithm", SEARCHED)
 PRIMARY_DIM = Setting("primary_dim", 8, COUNT, "the size of a primary capsule")
 CAPSULE_DIM = Setting("capsule_dim", 16, COUNT,
                       "the size of a hidden or output capsule")
@@ -266,7 +285,7 @@ LAYER = Task([ROUTING, *_routing_settings(TRANSFORM("linear"))], [])
 PHENOTYPING = RevisedTask(
     [
         Setting("model", "spectral", (*_ROUTINGS, *BASELINES),
-                "a routing, or a baseline without capsules", _ROUTINGS),
+                "a routing, or a baseline without capsules", SEARCHED),
         Setting("steps", 50, COUNT, "how many of a stay's last hours are read"),
         Setting("filters", 32, COUNT, "the width of the convolutions or GRU layers",
                 unused_by=_LINEAR),
@@ -319,12 +338,14 @@ PHENOTYPING = RevisedTask(
 
 IMAGES = Task(
     [
-        ROUTING("dynamic", by={"matrix": "em"}, unused_by=("plain",)),
-        Setting("network", "small", ("small", "plain", "capsnet", "matrix"),
+        ROUTING("dynamic", by={"matrix": "em", "efficient": "self-attention"},
+                unused_by=("plain",)),
+        Setting("network", "small",
+                ("small", "plain", "capsnet", "matrix", "efficient"),
                 "small trains on a CPU, and plain is the same without capsules; "
-                "capsnet, with its decoder, and matrix are the papers'"),
+                "capsnet, efficient and matrix are the papers'"),
         Setting("capsule_types", 4, COUNT, "primary capsules at each position",
-                (2, 4, 8), by={"capsnet": 32, "matrix": 8}),
+                (2, 4, 8), by={"capsnet": 32, "matrix": 8, "efficient": 16}),
         CAPSULE_DIM(16, search=(4, 9, 16)),
         CAPSULE_DROPOUT(0.0, search=(0.0, 0.1, 0.3)),
         *_routing_settings(
@@ -348,7 +369,7 @@ SHAPES = Task(
     [
         # A search keeps to the routings whose couplings were made to group.
         ROUTING("agglomerative",
-                search=tuple(r for r in _ROUTINGS if r not in ("spectral", "em"))),
+                search=tuple(r for r in SEARCHED if r not in ("spectral", "em"))),
         Setting("network", "small", ("small", "capsnet"),
                 "small trains on a CPU; capsnet is the paper's"),
         PRIMARY_DIM(16, search=(8, 16, 32), by={"capsnet": 8}),

@@ -1,11 +1,17 @@
-"""Each layer in NumPy, for one example. `read` gives a weight's value."""
+"""Each layer in NumPy, for one example. `read` gives a weight's value.
+
+`read.constant(x)` marks a value that no gradient goes through.
+"""
 
 import math
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from tests import oracles
+
+# In a convolution these route each window by itself.
+WITHIN_WINDOWS = "SelfAttentionRouting", "SelfRouting", "InvertedAttentionRouting"
 
 
 def kind(layer):
@@ -35,8 +41,16 @@ def vote(transform, read, child, parent, pose, normalize=False):
 
 def votes_of(routing, read, child, pose):
     normalize = kind(routing) == "AgglomerativeRouting"
+    is_tied = getattr(routing, "tie_parents", False)
     return [
-        vote(routing.transform_layer, read, child, parent, pose, normalize)
+        vote(
+            routing.transform_layer,
+            read,
+            child,
+            parent * (not is_tied),
+            pose,
+            normalize,
+        )
         for parent in range(routing.num_capsules)
     ]
 
@@ -45,7 +59,30 @@ def at_first_step(value):
     return value if isinstance(value, float) else value.initial_learning_rate
 
 
-def route(layer, read, votes, a, links=None, positions=1):
+def in_turn(weight, children):
+    return np.array([weight[i % len(weight)] for i in range(children)])
+
+
+def batch_norm(norm, read, x, positions):
+    mean, variance = (
+        np.tile(read(w), positions) for w in (norm.moving_mean, norm.moving_variance)
+    )
+    return ((x.T - mean) / np.sqrt(variance + 1e-5)).T
+
+
+def interest(layer, read, votes, a, links):
+    logits, active = np.zeros(votes.shape[:2]), np.flatnonzero(a)
+    if layer.tie_parents:
+        logits[:, active] = in_turn(read(layer.first_logits), len(active)).T
+    if layer.adaptive:
+        logits[max(1, (1 + len(active)).bit_length() - 1) :] = -np.inf
+    c = oracles.interest_couplings(votes, logits, layer.iterations, links)
+    c = read.constant(c)
+    v = oracles.squash(np.einsum("ji,jid->jd", c, votes))
+    return oracles.unit(v), oracles.norm(v), c
+
+
+def route(layer, read, votes, a, links=None, positions=1, poses=None):
     weighted = votes * a[:, None]
     if kind(layer) == "SpectralCapsule":
         pose, ratio = oracles.spectral(weighted)
@@ -61,6 +98,25 @@ def route(layer, read, votes, a, links=None, positions=1):
         )
     elif kind(layer) == "DynamicRouting":
         results = oracles.dynamic(weighted, layer.iterations, layer.kl_weight, links)
+    elif kind(layer) == "SelfAttentionRouting":
+        bias = in_turn(read(layer.coupling_bias), len(a))
+        results = oracles.self_attention(weighted, bias.T)
+    elif kind(layer) == "SelfRouting":
+        own = (in_turn(read(w), len(a)) for w in (layer.route_kernel, layer.route_bias))
+        results = oracles.self_routing(votes, a, poses, *own)
+    elif kind(layer) == "VariationalRouting":
+        m, z, c = oracles.variational(votes, a, layer.iterations, links, positions)
+        z = batch_norm(layer.activation_norm, read, z, positions)
+        results = batch_norm(layer.pose_norm, read, m, positions), expit(z), c
+    elif kind(layer) == "InvertedAttentionRouting":
+        norm = read(layer.gamma), read(layer.beta)
+        p, c = oracles.inverted_attention(weighted, *norm, layer.iterations)
+        results = p, np.ones(len(p)), c
+        if layer.use_head:
+            logit = p @ read(layer.head_kernel) + read(layer.head_bias)
+            results = p, expit(logit.ravel()), c
+    elif kind(layer) == "InterestRouting":
+        results = interest(layer, read, weighted, a, links)
     else:
         last = at_first_step(layer.temperature)
         temperatures = np.geomspace(last * layer.cooling, last, layer.iterations)
@@ -69,9 +125,10 @@ def route(layer, read, votes, a, links=None, positions=1):
 
 
 def dense(layer, read, pose, a):
-    if pose.ndim == 2:
-        pose = np.stack([votes_of(layer, read, i, u) for i, u in enumerate(pose)], 1)
-    return route(layer, read, pose, a)
+    if pose.ndim == 3:
+        return route(layer, read, pose, a)
+    votes = np.stack([votes_of(layer, read, i, u) for i, u in enumerate(pose)], 1)
+    return route(layer, read, votes, a, poses=pose)
 
 
 def transform(layer, read, pose, a):
@@ -86,8 +143,27 @@ def windows_of(layer, grid):
     )
 
 
+def window_by_window(layer, read, pose, a):
+    grid = a.shape[:-1]
+    output_grid, windows = windows_of(layer, grid)
+
+    def children(x, window):
+        zero = np.zeros(x.shape[len(grid) :])
+        return np.concatenate(
+            [x[p] if oracles.inside(p, grid) else zero for p in window]
+        )
+
+    parents = oracles.per_example(
+        lambda *x: dense(layer.routing, read, *x),
+        *([children(x, window) for window in windows] for x in (pose, a)),
+    )
+    return [x.reshape(*output_grid, *x.shape[1:]) for x in parents]
+
+
 def convolution(layer, read, pose, a):
     """As one dense layer from the whole grid to the whole output grid."""
+    if kind(layer.routing) in WITHIN_WINDOWS:
+        return window_by_window(layer, read, pose, a)
     routing, (*grid, types) = layer.routing, a.shape
     parents, dim = routing.num_capsules, routing.capsule_dim
     output_grid, windows = windows_of(layer, grid)
@@ -115,7 +191,8 @@ def class_capsule(layer, read, pose, a):
             entry = axis * side + side - 1 if is_matrix else axis
             own[:, entry] += (index + 0.5) / a.shape[axis]
         votes.append(own)
-    return route(routing, read, np.stack(votes, 1), a.ravel())
+    poses = pose.reshape(a.size, -1)
+    return route(routing, read, np.stack(votes, 1), a.ravel(), poses=poses)
 
 
 def primary(layer, read, x):
@@ -157,7 +234,52 @@ def pose(layer, read, pose, a):
 
 
 def from_vectors(layer, read, vectors):
-    return oracles.unit(vectors), oracles.norm(vectors)
+    lengths = {
+        None: oracles.norm(vectors),
+        "rational": oracles.norm(oracles.squash(vectors)),
+        "exponential": -np.expm1(-oracles.norm(vectors)),
+    }
+    return oracles.unit(vectors), lengths[layer.squash]
+
+
+def normalization(layer, read, pose, a):
+    x = np.concatenate([pose, np.log(a / (1 - a))[..., None]], axis=-1)
+    x = (x - read(layer.moving_mean)) / np.sqrt(read(layer.moving_variance) + 1e-5)
+    x = x * read(layer.gamma) + read(layer.beta)
+    return x[..., :-1] / math.sqrt(pose.shape[-1]), expit(x[..., -1])
+
+
+def upsample(layer, read, pose, a):
+    for axis, size in enumerate(layer.size):
+        pose, a = pose.repeat(size, axis), a.repeat(size, axis)
+    return pose, a
+
+
+def with_second_input(layer, read, pose, a):
+    """For `cases.SecondInput`."""
+    if kind(layer.inner) == "LabelAwareAttention":
+        interests = pose * a[:, None]
+        return [softmax(layer.inner.sharpness * interests @ pose[0]) @ interests]
+    other, b = pose**2, a**2 + 0.1
+    if kind(layer.inner) == "ConcatenateCapsules":
+        return np.concatenate([pose, other], -2), np.concatenate([a, b], -1)
+    total = pose * a[..., None] + other * b[..., None]
+    return total / np.maximum(a, b)[..., None], np.maximum(a, b)
+
+
+def stand_in(layer, read, vectors):
+    if kind(layer) == "CapsuleLayer":
+        votes = np.einsum("jide,ie->jid", read(layer.W), vectors)
+        pose, length, *_ = oracles.dynamic(votes, layer.routings)
+        return [pose * length[:, None]]
+    kernels = in_turn(read(layer.W), len(vectors))
+    votes = np.einsum("ie,iek->ik", vectors, kernels)
+    votes = votes.reshape(len(vectors), layer.num_capsule, -1).swapaxes(0, 1)
+    s = oracles.text_capsule(votes, layer.routings)
+    squared = np.sum(s**2, axis=1, keepdims=True) + 1e-7
+    if type(layer).__module__.endswith("kaggle"):
+        return [s / np.sqrt(squared)]
+    return [s * np.sqrt(squared) / (0.5 + squared)]
 
 
 def flatten(layer, read, pose, a):

@@ -9,7 +9,7 @@ import itertools
 import math
 
 import numpy as np
-from scipy.special import expit, log_expit, softmax, xlogy
+from scipy.special import digamma, expit, log_expit, softmax, xlogy
 
 
 def norm(x):
@@ -97,6 +97,71 @@ def em(votes, a, beta_u, beta_a, lambdas, normalize=True, floor=5e-4, links=None
 def em_lambdas(iterations, final=1.0):
     rise = 1 - 0.95 ** np.arange(1, iterations + 1)
     return final * rise / rise[-1]
+
+
+def self_attention(votes, bias):
+    """By the whole attention matrix, as Mazzia et al. print it."""
+    attention = np.einsum("jid,jkd->jik", votes, votes) / math.sqrt(votes.shape[-1])
+    c = softmax(attention.sum(axis=2), axis=0)
+    s = np.einsum("ji,jid->jd", c + bias, votes)
+    return unit(s), -np.expm1(-norm(s)), c
+
+
+def self_routing(votes, a, poses, kernel, bias):
+    logits = [u @ w + b for u, w, b in zip(poses, kernel, bias, strict=True)]
+    c = softmax(np.transpose(logits), axis=0)
+    r = c * a
+    pose = np.einsum("ji,jid->jd", r, votes) / (r.sum(axis=1)[:, None] + 1e-7)
+    return pose, r.sum(axis=1) / (a.sum() + 1e-7), c
+
+
+def variational(votes, a, iterations, links=None, rivals=1):
+    """The mean and the logit before their batch norm, for `rivals` mixtures."""
+    dim = votes.shape[-1]
+    new = _couplings(np.zeros(votes.shape[:2]), links)
+    for _ in range(iterations):
+        c = new
+        r = c * a
+        kappa, nu = 1 + r.sum(axis=1), dim + 1 + r.sum(axis=1)
+        m = np.einsum("ji,jid->jd", r, votes) / kappa[:, None]
+        squares = (votes - m[:, None]) ** 2
+        psi = 1 + m**2 + np.einsum("ji,jid->jd", r, squares)
+        alpha = kappa.reshape(rivals, -1)
+        log_pi = (digamma(alpha) - digamma(alpha.sum(axis=1, keepdims=True))).ravel()
+        log_det = sum(digamma((nu - h) / 2) for h in range(dim))
+        log_det += dim * math.log(2) - np.log(psi).sum(axis=1)
+        distance = nu[:, None] * (squares / psi[:, None]).sum(axis=2)
+        own = log_pi + (log_det - dim / kappa) / 2
+        new = _couplings(own[:, None] - distance / 2, links)
+    entropy = (dim * math.log(2 * math.pi * math.e) - log_det) / 2
+    return m, -np.exp(log_pi) * entropy, c
+
+
+def inverted_attention(votes, gamma, beta, iterations):
+    p = np.zeros_like(votes[:, 0])
+    for _ in range(iterations):
+        c = softmax(np.einsum("jid,jd->ji", votes, p) / math.sqrt(len(gamma)), axis=0)
+        s = np.einsum("ji,jid->jd", c, votes)
+        spread = np.sqrt(s.var(axis=1, keepdims=True) + 1e-5)
+        p = gamma * (s - s.mean(axis=1, keepdims=True)) / spread + beta
+    return p, c
+
+
+def interest_couplings(votes, logits, iterations, links=None):
+    for _ in range(iterations):
+        c = _couplings(logits, links)
+        v = squash(np.einsum("ji,jid->jd", c, votes))
+        logits = logits + np.einsum("jid,jd->ji", votes, v)
+    return c
+
+
+def text_capsule(votes, iterations):
+    """The last sum of votes in Kaggle's and bojone's layers."""
+    logits = np.zeros(votes.shape[:2])
+    for _ in range(iterations):
+        s = np.einsum("ji,jid->jd", softmax(logits, axis=0), votes)
+        logits = np.einsum("jid,jd->ji", votes, unit(s))
+    return s
 
 
 def per_example(function, *arrays):

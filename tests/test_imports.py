@@ -14,6 +14,7 @@ ORDER = [
     "backend",
     "ops",
     "layers",
+    "compat",
     "losses",
     "models",
     "experiments",

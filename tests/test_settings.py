@@ -56,7 +56,9 @@ def test_help_shows_the_defaults_of_presets_networks_and_routings():
 
     assert "(default: 0.003; physionet2012: 0.002)" in shown("phenotyping")
     assert "(default: em: 3; dynamic: 3; agglomerative: 5" in shown("phenotyping")
-    assert "(default: 4; capsnet: 32; matrix: 8)" in shown("image_classification")
+    assert "(default: 4; capsnet: 32; matrix: 8; efficient: 16)" in shown(
+        "image_classification"
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,15 @@ from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
 
 
+def logit(activation: Tensor) -> Tensor:
+    """Between about -16 and 16."""
+    presence, absence = (
+        ops.log(ops.relu(x) + keras.config.epsilon())
+        for x in (activation, 1 - activation)
+    )
+    return presence - absence
+
+
 @saveable
 class CapsuleActivation(Head):
     """Picks the activations of capsules: `[batch, ..., capsules]`.
@@ -45,11 +54,7 @@ class CapsuleActivation(Head):
             capsules.warn_if_lone(self, shape)
             activation = activation + ops.sum(zero_or_nan(pose), axis=-1)
         if self.logits:
-            presence, absence = (
-                ops.log(ops.relu(x) + keras.config.epsilon())
-                for x in (activation, 1 - activation)
-            )
-            activation = presence - absence
+            activation = logit(activation)
         return self._narrow(activation)[0]
 
     def compute_output_shape(self, input_shape: Any) -> tuple:

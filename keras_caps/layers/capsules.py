@@ -12,7 +12,7 @@ from keras_caps.ops.checks import shapes_agree
 
 Shape = tuple[Any, ...]
 
-_GRID_AXES = ("", "steps, ", "rows, columns, ")
+GRID_AXES = ("", "steps, ", "rows, columns, ", "planes, rows, columns, ")
 
 
 def is_lone(input_shape: Any) -> bool:
@@ -78,7 +78,7 @@ def check_capsules(
     """Checks for capsules with `grid_rank` spatial axes, or with None any number."""
     pose, activation = capsule_shapes(layer, input_shape)
     name = type(layer).__name__
-    grid = "..., " if grid_rank is None else _GRID_AXES[grid_rank]
+    grid = "..., " if grid_rank is None else GRID_AXES[grid_rank]
     if len(pose) < 3 or grid_rank not in (None, len(pose) - 3):
         raise ValueError(
             f"{name} expects poses of shape [batch, {grid}capsules, dim]."

@@ -5,7 +5,11 @@ from keras import ops
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
-from keras_caps.ops.vectors import direction_and_length
+from keras_caps.ops import checks
+from keras_caps.ops.self_attention.reference import saturated_length
+from keras_caps.ops.vectors import direction_and_length, squashed_length
+
+_SQUASHES = {"rational": squashed_length, "exponential": saturated_length}
 
 
 @saveable
@@ -16,8 +20,12 @@ class CapsulesFromVectors(CapsuleLayer):
     here would take that for a pose with activation 1, so put this layer between. It
     undoes `CapsulePose(weighted=True)` for poses of length 1.
 
-    It does not squash: apply `keras_caps.ops.squash` first if a vector can be longer
-    than 1. A zero or masked vector gets a zero pose and activation 0.
+    A zero or masked vector gets a zero pose and activation 0.
+
+    Args:
+        squash: For vectors that are not yet squashed, how a length becomes an
+            activation: `"rational"` is CapsNet's `|s|^2 / (1 + |s|^2)`, and
+            `"exponential"` is Efficient-CapsNet's `1 - exp(-|s|)`.
 
     Input shape:
         `[batch, ..., capsules, dim]`.
@@ -35,6 +43,12 @@ class CapsulesFromVectors(CapsuleLayer):
         Sabour, Frosst and Hinton, 2017: Dynamic routing between capsules.
     """
 
+    _arguments = ("squash",)
+
+    def __init__(self, *, squash: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.squash = checks.one_of("squash", squash, (None, *_SQUASHES))
+
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)
 
@@ -44,7 +58,12 @@ class CapsulesFromVectors(CapsuleLayer):
         # Scaled down, a huge vector can be squared.
         scale = ops.stop_gradient(1 + ops.sum(ops.abs(vectors), -1, keepdims=True))
         pose, length = direction_and_length(vectors / scale, -1)
-        return self._narrow(pose, ops.squeeze(length * scale, -1))
+        length = ops.squeeze(length * scale, -1)
+        if self.squash:
+            # Both are 1 by then, and a longer vector could not be squared.
+            longest = ops.full_like(length, 1e9)
+            length = _SQUASHES[self.squash](ops.where(length > 1e9, longest, length))
+        return self._narrow(pose, length)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         if not capsules.is_lone(input_shape) or len(input_shape) < 3:

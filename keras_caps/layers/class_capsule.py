@@ -4,7 +4,6 @@ from typing import Any
 
 from keras_caps.layers import capsules
 from keras_caps.layers.base import saveable
-from keras_caps.layers.dynamic_routing import DynamicRouting
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.wrapper import Wrapper
@@ -27,8 +26,9 @@ class ClassCapsule(Wrapper):
         routing: A routing layer, which sets the number of parents and their size.
         coordinate_addition: Add each child's position, `(index + 0.5) / size` along
             each axis, to its votes: to the top of the last column of a matrix pose,
-            and otherwise to the first entries. Turn it off for dynamic routing on a
-            large grid, where the sum of the coordinates saturates every parent.
+            and otherwise to the first entries. Turn it off for dynamic, interest or
+            self-attention routing on a large grid, where the sum of the coordinates
+            saturates every parent.
 
     Input shape:
         Capsules `[batch, *grid, types, dim]` and `[batch, *grid, types]`.
@@ -85,11 +85,11 @@ class ClassCapsule(Wrapper):
                 f"coordinates. Received: capsule_dim={self.routing.capsule_dim}"
             )
         each = routing.grid_positions * types / routing.num_capsules
-        is_summed = self.coordinate_addition and isinstance(routing, DynamicRouting)
+        is_summed = self.coordinate_addition and routing._sums_votes
         if is_summed and each > _MOST_SUMMED:
             warnings.warn(
                 f"{self.name!r} adds coordinates to {each:.0f} votes for each parent, "
-                "and dynamic routing sums them, so every activation starts near 1 and "
-                "learns slowly. Pass `coordinate_addition=False`.",
+                f"and {type(routing).__name__} sums them, so every activation starts "
+                "near 1 and learns slowly. Pass `coordinate_addition=False`.",
                 stacklevel=2,
             )

@@ -1,3 +1,4 @@
+import dataclasses
 from typing import Any
 
 from keras_caps.layers import capsules
@@ -36,7 +37,8 @@ class _ConvCapsule(Wrapper, Windowed):
         return pose
 
     def _geometry(self, rank: int) -> Window:
-        return self._window
+        spans = self.routing._spans_windows
+        return dataclasses.replace(self._window, shares_children=spans)
 
     def _describe(self, grid: list) -> None:
         self.routing.conv_window = self._window
@@ -46,9 +48,9 @@ class _ConvCapsule(Wrapper, Windowed):
 class ConvCapsule1D(_ConvCapsule):
     """Applies a routing layer to each window of a sequence of capsules.
 
-    It takes the arguments of `ConvCapsule2D`, and `padding="causal"` too. With an
-    iterative routing that moves the windows but is not causal, since later windows
-    compete for the same children.
+    It takes the arguments of `ConvCapsule2D`, and `padding="causal"` too. Where
+    couplings span windows, that moves the windows but is not causal, since later
+    windows compete for the same children.
 
     Input shape:
         Capsules `[batch, steps, types, dim]` and `[batch, steps, types]`.
@@ -70,9 +72,9 @@ class ConvCapsule1D(_ConvCapsule):
 class ConvCapsule2D(_ConvCapsule):
     """Applies a routing layer to each window of a grid of capsules.
 
-    The weights are shared between positions. Under the three iterative routings a
-    child's couplings sum to one over all the parents that it feeds, in all the
-    windows that hold it.
+    The weights are shared between positions. A child's couplings sum to one over all
+    the parents that it feeds, in all the windows that hold it, unless its routing's
+    own description says within each window.
 
     Args:
         routing: A routing layer, which sets the number of parent types and their size.
@@ -101,3 +103,26 @@ class ConvCapsule2D(_ConvCapsule):
     """
 
     _rank = 2
+
+
+@saveable
+class ConvCapsule3D(_ConvCapsule):
+    """Applies a routing layer to each window of a volume of capsules.
+
+    It takes the arguments of `ConvCapsule2D`.
+
+    Input shape:
+        Capsules `[batch, planes, rows, columns, types, dim]` and their activations.
+
+    Output shape:
+        Capsules `[batch, new_planes, new_rows, new_columns, parents, dim]` and their
+        activations.
+
+    Example:
+
+    >>> layer = keras_caps.ConvCapsule3D(keras_caps.SelfRouting(6, 8), 2, strides=2)
+    >>> tuple(layer(np.ones((2, 4, 6, 6, 2, 8)))[0].shape)
+    (2, 2, 3, 3, 6, 8)
+    """
+
+    _rank = 3

@@ -3,9 +3,30 @@ from typing import Any
 
 from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers.routing import IterativeRouting, Routing
 from keras_caps.ops import Children, checks
 from keras_caps.ops.dynamic import Dynamic
+
+
+def squash_gain(layer: Routing, children: float | None, child_dim: int) -> float:
+    """`vote_gain` for a routing that squashes the sum of its votes.
+
+    Squashing squares a short vector, so a stack dies unless each layer's sum of votes
+    starts about as long as a child's pose.
+    """
+    if children is None:
+        return 1.0
+    gain = layer.num_capsules * math.sqrt(child_dim / (children * layer.capsule_dim))
+    if layer.conv_window:
+        # A child is spread over its windows, and the offsets' votes add up. With a
+        # gain of 3 in all, lengths settle near 0.6 however deep the stack is.
+        sizes = layer.conv_window.kernel_size
+        windows = math.prod(
+            max(k / s, 1) for k, s in zip(sizes, layer.conv_window.strides, strict=True)
+        )
+        return 3 * gain * windows / math.sqrt(math.prod(sizes))
+    # With few children, larger votes would saturate the couplings instead.
+    return min(gain, 1.0)
 
 
 @saveable
@@ -39,6 +60,7 @@ class DynamicRouting(IterativeRouting):
     _arguments = (*IterativeRouting._arguments, "kl_weight")
     # Votes that cancel would have to be so long that they saturate the couplings.
     starts_smooth = True
+    _sums_votes = True
 
     def __init__(
         self,
@@ -60,19 +82,4 @@ class DynamicRouting(IterativeRouting):
         return self.run(algorithm, children, training=training)
 
     def vote_gain(self, children: float | None, child_dim: int) -> float:
-        # Squashing squares a short vector, so a stack dies unless each layer's sum of
-        # votes starts about as long as a child's pose.
-        if children is None:
-            return 1.0
-        gain = self.num_capsules * math.sqrt(child_dim / (children * self.capsule_dim))
-        if self.conv_window:
-            # A child is spread over its windows, and the offsets' votes add up. With a
-            # gain of 3 in all, lengths settle near 0.6 however deep the stack is.
-            sizes = self.conv_window.kernel_size
-            windows = math.prod(
-                max(k / s, 1)
-                for k, s in zip(sizes, self.conv_window.strides, strict=True)
-            )
-            return 3 * gain * windows / math.sqrt(math.prod(sizes))
-        # With few children, larger votes would saturate the couplings instead.
-        return min(gain, 1.0)
+        return squash_gain(self, children, child_dim)

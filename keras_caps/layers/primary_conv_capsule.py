@@ -140,7 +140,7 @@ class _PrimaryConvCapsule(Windowed):
             channels = axes.pop(0 if first else -1)
             if isinstance(channels, int):
                 return batch, *axes, channels
-        grid = "steps" if self._rank == 1 else "rows, columns"
+        grid = capsules.GRID_AXES[self._rank].removesuffix(", ")
         names = f"channels, {grid}" if first else f"{grid}, channels"
         raise ValueError(
             f"{type(self).__name__} expects a feature map of shape [batch, {names}], "
@@ -221,3 +221,26 @@ class PrimaryConvCapsule2D(_PrimaryConvCapsule):
     """
 
     _rank = 2
+
+
+@saveable
+class PrimaryConvCapsule3D(_PrimaryConvCapsule):
+    """Turns a volume of features into capsules, by a convolution.
+
+    It takes the arguments of `PrimaryConvCapsule2D`.
+
+    Input shape:
+        `[batch, planes, rows, columns, channels]`, or with the channels first.
+
+    Output shape:
+        Capsules `[batch, new_planes, new_rows, new_columns, types, dim]` and their
+        activations.
+
+    Example:
+
+    >>> layer = keras_caps.PrimaryConvCapsule3D(4, 8, 3)
+    >>> tuple(layer(np.ones((2, 5, 6, 6, 1)))[0].shape)
+    (2, 3, 4, 4, 4, 8)
+    """
+
+    _rank = 3

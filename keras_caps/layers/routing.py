@@ -89,6 +89,11 @@ class Routing(CapsuleLayer):
         "recompute",
     )
     normalizes_transform = starts_smooth = False
+    # Whether a child's couplings sum to one over all its windows, as kernels assume,
+    # or within each.
+    _spans_windows = True
+    # Whether the activation grows with the sum of the votes, and so with their number.
+    _sums_votes = False
 
     def __init__(
         self,
@@ -123,6 +128,8 @@ class Routing(CapsuleLayer):
             self.recompute |= scope.mode == "full" or self.name in scope.layer_names
         self.return_couplings = False
         self.grid_positions = 1
+        self._voted_parents = self.num_capsules  # 1 where a vote serves all parents
+        self._own_children: int | None = None  # see `_weight_rows`
         self.conv_window: Window | None = None
         self._path_taken: str | None = None
         # While set, it is shown the couplings, which the model need not return, and
@@ -229,7 +236,7 @@ class Routing(CapsuleLayer):
 
     def _check_votes(self, votes: capsules.Shape, activation: capsules.Shape) -> None:
         batch, children = activation
-        expected = batch, self.num_capsules, children, self.capsule_dim
+        expected = batch, self._voted_parents, children, self.capsule_dim
         if not checks.shapes_agree(votes, expected):
             raise ValueError(
                 f"{type(self).__name__} expects votes of shape [batch, parents, "
@@ -248,7 +255,7 @@ class Routing(CapsuleLayer):
         if isinstance(self.transform, str):
             groups = ("kernel", "bias") if self.transform == "residual" else ("kernel",)
             self.own_transform = _TRANSFORMS[self.transform](
-                self.num_capsules,
+                self._voted_parents,
                 self.capsule_dim,
                 shared=self.share_transform,
                 dtype=self.dtype_policy,
@@ -270,10 +277,18 @@ class Routing(CapsuleLayer):
         spec = made(tuple(keras.KerasTensor(s, self.compute_dtype) for s in shapes))
         self._check_votes(keras.tree.flatten(spec)[0].shape, shapes[1])
 
+    def _weight_rows(self, input_shape: Any) -> int:
+        """For a routing's own weight with a row a child: 1 if the children share it."""
+        (_, children, _), _ = self._check_input(input_shape)
+        shared = self.share_transform or getattr(self.transform_layer, "shared", False)
+        self._own_children = None if shared else children
+        return self._own_children or 1
+
     def call(
         self, inputs: Any, mask: Any = None, training: bool | None = None
     ) -> Tensors:
-        _, given_votes = self._check_input(capsules.shapes_of(inputs))
+        shape, given_votes = self._check_input(capsules.shapes_of(inputs))
+        capsules.check_unchanged(self, "children", (self._own_children,), shape[1:2])
         if given_votes != self._takes_votes:
             raise ValueError(
                 f"{type(self).__name__} was built for, and so expects, "
@@ -355,10 +370,29 @@ class Routing(CapsuleLayer):
         return ((*parents, self.capsule_dim), parents, *couplings)
 
 
-class IterativeRouting(Routing):
-    """A routing with couplings, which it refines over several iterations."""
+class CoupledRouting(Routing):
+    """A routing with couplings, which it can return."""
 
-    _arguments = (*Routing._arguments, "iterations", "return_couplings")
+    _arguments = (*Routing._arguments, "return_couplings")
+
+    def __init__(
+        self,
+        num_capsules: int,
+        capsule_dim: int,
+        *,
+        return_couplings: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_capsules, capsule_dim, **kwargs)
+        self.return_couplings = checks.one_of(
+            "return_couplings", return_couplings, (True, False)
+        )
+
+
+class IterativeRouting(CoupledRouting):
+    """A routing that refines its couplings over several iterations."""
+
+    _arguments = (*CoupledRouting._arguments, "iterations")
 
     def __init__(
         self,
@@ -368,8 +402,7 @@ class IterativeRouting(Routing):
         return_couplings: bool,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_capsules, capsule_dim, **kwargs)
-        self.iterations = checks.positive_int("iterations", iterations)
-        self.return_couplings = checks.one_of(
-            "return_couplings", return_couplings, (True, False)
+        super().__init__(
+            num_capsules, capsule_dim, return_couplings=return_couplings, **kwargs
         )
+        self.iterations = checks.positive_int("iterations", iterations)

@@ -1,4 +1,4 @@
-"""Image classifiers: CapsNet, the matrix-capsule network, and a small pair."""
+"""Image classifiers: CapsNet, Efficient-CapsNet, matrix capsules, and a small pair."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from keras_caps.layers import (
     ROUTINGS,
     CapsuleActivation,
     CapsuleDropout,
+    CapsulesFromVectors,
     ClassCapsule,
     ConvCapsule2D,
     FlattenCapsules,
@@ -24,6 +25,8 @@ from keras_caps.settings import IMAGES
 
 # The names of layers that other code looks up.
 CAPSULES, DECODER = "class_capsules", "decoder"
+# These get squashed primary capsules. The others need the votes' scale to be free.
+_SQUASHED = ("dynamic", "spectral", "self-attention", "interest")
 
 
 def image_network(
@@ -42,12 +45,15 @@ def image_network(
     Args:
         image_shape: `[rows, columns, channels]`, whatever Keras's image data format.
         classes: The number of classes.
-        network: `"capsnet"` is that of Sabour et al. and `"matrix"` that of Hinton et
-            al., in its smaller widths. `"small"` trains on a CPU, and `"plain"` is the
-            same with dense layers of as many weights in place of its capsules.
+        network: `"capsnet"` is that of Sabour et al., `"efficient"` that of Mazzia et
+            al., and `"matrix"` that of Hinton et al., in its smaller widths. `"small"`
+            trains on a CPU, and `"plain"` is the same with dense layers of as many
+            weights in place of its capsules.
         routing: A key of `keras_caps.layers.ROUTINGS`. By default `"em"` for the
-            matrix network, and `"dynamic"` for the others.
-        capsule_types: The number of primary capsules at each position.
+            matrix network, `"self-attention"` for the efficient one, and `"dynamic"`
+            for the others.
+        capsule_types: The number of primary capsules at each position. The efficient
+            network has one position.
         capsule_dim: The size of a class capsule.
         capsule_dropout: The share of primary capsules dropped in training. The plain
             network drops that share of the features in their place.
@@ -79,7 +85,7 @@ def image_network(
         return ROUTINGS[routing](count, capsule_dim, name=name, **routing_options)
 
     images = keras.Input(tuple(image_shape), name="image")
-    x = layers.Rescaling(1 / 255)(images)
+    x = layers.Rescaling(1 / (256 if network == "efficient" else 255))(images)
     with channels_last():
         if network == "plain":
             x = _small_stem(x)
@@ -87,16 +93,31 @@ def image_network(
         elif network == "matrix":
             scores = _matrix(x, route, types, capsule_dim, capsule_dropout, classes)
         else:
-            if network == "capsnet":
-                x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
-            else:
-                x, dim, size = _small_stem(x), 16, 3
-            # EM and agglomerative routing need the votes' scale to be free.
-            kind = "squash" if routing in ("dynamic", "spectral") else "sigmoid"
-            x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=kind)(x)
-            x = CapsuleDropout(capsule_dropout)(FlattenCapsules()(x))
+            x = CapsuleDropout(capsule_dropout)(_primary(x, network, routing, types))
             scores = CapsuleActivation(dtype="float32")(route(classes, CAPSULES)(x))
     return keras.Model(images, scores, name=network)
+
+
+def _primary(x: Any, network: str, routing: str, types: int) -> Any:
+    if network == "efficient":
+        return _efficient_primary(x, types)
+    if network == "capsnet":
+        x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
+    else:
+        x, dim, size = _small_stem(x), 16, 3
+    kind = "squash" if routing in _SQUASHED else "sigmoid"
+    x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=kind)(x)
+    return FlattenCapsules()(x)
+
+
+def _efficient_primary(x: Any, count: int) -> Any:
+    for filters, size, strides in (32, 5, 1), (64, 3, 1), (64, 3, 1), (8 * count, 3, 2):
+        x = layers.Conv2D(
+            filters, size, strides, activation="relu", kernel_initializer="he_normal"
+        )(x)
+        x = layers.BatchNormalization()(x)
+    x = layers.DepthwiseConv2D(x.shape[1:3])(x)
+    return CapsulesFromVectors(squash="exponential")(layers.Reshape((count, 8))(x))
 
 
 def _small_stem(x: Any) -> Any:

@@ -91,12 +91,16 @@ def _pad(x: Tensor, axis: int, amounts: tuple[int, int], value: float = 0) -> Te
 
 @dataclasses.dataclass(frozen=True)
 class Window(Geometry):
-    """A convolution. A window's children go by offset (row-major), then by type."""
+    """A convolution. A window's children go by offset (row-major), then by type.
+
+    If it `shares_children`, the windows that hold a child compete for it.
+    """
 
     kernel_size: tuple[int, ...]
     strides: tuple[int, ...]
     dilation_rate: tuple[int, ...]
     padding: str
+    shares_children: bool = True
 
     @property
     def rank(self) -> int:
@@ -142,7 +146,9 @@ class Window(Geometry):
             x, (math.prod(ops.shape(x)[:-1]), self.transforms(types), dim)
         )
 
-    def peers(self, grid: Sequence[int]) -> Callable[[Tensor, str], Tensor]:
+    def peers(self, grid: Sequence[int]) -> Callable[[Tensor, str], Tensor] | None:
+        if not self.shares_children:
+            return None
         return functools.partial(self._over_peers, grid)
 
     def patches(self, x: Tensor) -> Tensor:

@@ -17,9 +17,22 @@ from keras_caps.experiments.runs.errors import Diverged, InputError
 from keras_caps.experiments.runs.settings import complete, schedule_epochs
 from keras_caps.experiments.runs.training import History
 from keras_caps.experiments.shapes import grouping as shapes
-from keras_caps.settings import IMAGES, PHENOTYPING, SHAPES, Task
+from keras_caps.settings import ALGORITHMS, IMAGES, PHENOTYPING, SHAPES, Task
 from keras_caps.tuning import space
 from keras_caps.tuning.trial import Execution
+
+
+def _checked_routings(task: Task, names: Any, fixed: dict) -> list[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not names or not {*names} <= {*ALGORITHMS}:
+        raise InputError(
+            f"`routings` must be a list of some of {tuple(ALGORITHMS)}. "
+            f"Received: routings={names!r}"
+        )
+    if task.routing in fixed:
+        raise InputError(f"Give `routings` to search or `{task.routing}`, not both.")
+    return list(dict.fromkeys(names))
 
 
 class TaskHyperModel(keras_tuner.HyperModel):
@@ -30,6 +43,7 @@ class TaskHyperModel(keras_tuner.HyperModel):
     def __init__(self, task: Task, score: str, fixed: dict[str, Any]) -> None:
         super().__init__()
         self.objective = keras_tuner.Objective(score, "max")
+        self.routings = _checked_routings(task, fixed.pop("routings", None), fixed)
         if not task.uses("transform", complete(task, fixed)):
             raise InputError(f"A search needs capsules. Received: {fixed}")
         self._task, self._preset = task, fixed.pop("preset", None)
@@ -41,7 +55,8 @@ class TaskHyperModel(keras_tuner.HyperModel):
         self._policy = keras.config.dtype_policy().name
 
     def declare_hyperparameters(self, hp: HyperParameters) -> None:
-        space.declare(hp, self._task, self.fixed | {"preset": self._preset})
+        fixed = self.fixed | {"preset": self._preset}
+        space.declare(hp, self._task, fixed, self.routings)
 
     def settings(self, hp: HyperParameters) -> dict[str, Any]:
         """A trial's settings, as the task's training function and flags name them."""
@@ -136,6 +151,7 @@ class PhenotypingHyperModel(TaskHyperModel):
     Args:
         cohort: The data. Its test split is not read.
         **fixed: Settings of `train_phenotyping`, which are then not searched.
+            Also `routings`, a list of the routings to choose from.
     """
 
     def __init__(self, cohort: Cohort, **fixed: Any) -> None:
@@ -182,6 +198,7 @@ class GroupingHyperModel(TaskHyperModel):
     Args:
         splits: As for `train_grouping`. The test split is not read.
         **fixed: Settings of `train_grouping`, which are then not searched.
+            Also `routings`, a list of the routings to choose from.
     """
 
     def __init__(self, splits: images.ImageSplits, **fixed: Any) -> None:
@@ -207,6 +224,7 @@ class ImageHyperModel(TaskHyperModel):
     Args:
         splits: As for `train_image_classifier`. The test images are not read.
         **fixed: Settings of `train_image_classifier`, which are then not searched.
+            Also `routings`, a list of the routings to choose from.
     """
 
     def __init__(self, splits: images.ImageSplits, **fixed: Any) -> None:

@@ -56,8 +56,10 @@ def search(
     if tuner == "hyperband" and (overwrite or not was_search):
         job.make_oracle().check_it_halves()
     chosen = {"tuner": tuner, "max_trials": max_trials, "seed": seed}
-    record = {"data": data} | chosen | hypermodel.fixed
-    with RunFolder(out, record, outputs=_OUTPUTS, overwrite=overwrite) as run:
+    record = {"data": data, "routings": hypermodel.routings} | chosen | hypermodel.fixed
+    with RunFolder(
+        out, record, outputs=_OUTPUTS, overwrite=overwrite, defaults={"routings": None}
+    ) as run:
         if overwrite:
             # What a kill, or version 0.1, left out of the run's own list.
             files.erase_search(folder)

@@ -10,7 +10,7 @@ from keras_tuner import HyperParameters
 from keras_caps.experiments.runs.settings import routing_options
 from keras_caps.layers import ROUTINGS, Routing
 from keras_caps.ops import checks
-from keras_caps.settings import LAYER, Between, Setting, Task
+from keras_caps.settings import LAYER, SEARCHED, Between, Setting, Task
 
 
 def declare(
@@ -89,7 +89,7 @@ def searchable_routing(
     num_capsules: int,
     capsule_dim: int,
     *,
-    routings: Sequence[str] = tuple(ROUTINGS),
+    routings: Sequence[str] = SEARCHED,
     prefix: str = "",
     annealing_steps: int = 2000,
     **kwargs: Any,
@@ -103,7 +103,7 @@ def searchable_routing(
         hp: The argument of your `build` function.
         num_capsules: The number of parents.
         capsule_dim: The size of a parent's pose.
-        routings: The algorithms to choose from.
+        routings: The keys of `keras_caps.layers.ROUTINGS` to choose from.
         prefix: Put before each name, to search several layers separately.
         annealing_steps: The training steps from `eta_start` to `eta_end`.
         **kwargs: For the layer. These are not searched, and one that only some of

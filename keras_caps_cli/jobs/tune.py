@@ -6,6 +6,7 @@ Trials are scored on validation data. Only the winner sees the test split.
 import argparse
 from typing import Any
 
+from keras_caps.settings import ALGORITHMS, SEARCHED
 from keras_caps_cli import own_tables
 from keras_caps_cli.cohorts import DATASETS, add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_int
@@ -36,6 +37,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag, type=positive_int, default=value, metavar="N", help=text
         )
+    parser.add_argument(
+        "--routings",
+        nargs="+",
+        choices=ALGORITHMS,
+        help=f"those to choose from (default: {' '.join(SEARCHED)}; for shapes, "
+        "those that group)",
+    )
     add_cohort_flags(parser)
     own_tables.add_table_flags(parser, subgroups=False)
 
@@ -73,6 +81,7 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
             )
 
     fixed = {"epochs": flags.epochs or EPOCHS[flags.task], "seed": flags.seed}
+    fixed["routings"] = getattr(flags, "routings", None)
     if flags.task == "phenotyping":
         flags.dataset = flags.dataset or "mimic3"
         cohort = load_cohort(flags)

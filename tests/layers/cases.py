@@ -1,6 +1,7 @@
 """The layers that the contract covers. A new layer needs one entry in `CASES`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import keras
@@ -41,6 +42,36 @@ class MeanRouting(kc.Routing):
         return pose, keras.ops.sigmoid(keras.ops.sum(pose, axis=-1))
 
 
+@keras.saving.register_keras_serializable("tests")
+class SecondInput(keras.layers.Layer):
+    """Gives a layer that takes two inputs a second one, made from the first."""
+
+    def __init__(self, inner, **kwargs):
+        super().__init__(**{"dtype": inner.dtype_policy, "autocast": False, **kwargs})
+        self.inner = inner
+
+    def build(self, input_shape):
+        pass
+
+    def call(self, inputs):
+        if isinstance(self.inner, kc.LabelAwareAttention):
+            return self.inner(inputs, keras.tree.flatten(inputs)[0][:, 0])
+
+        def changed(x):
+            return x * x + (0.1 if x is keras.tree.flatten(inputs)[-1] else 0)
+
+        return self.inner([inputs, keras.tree.map_structure(changed, inputs)])
+
+    def get_config(self):
+        inner = keras.saving.serialize_keras_object(self.inner)
+        return {**super().get_config(), "inner": inner}
+
+    @classmethod
+    def from_config(cls, config):
+        inner = keras.saving.deserialize_keras_object(config["inner"])
+        return cls(**{**config, "inner": inner})
+
+
 @dataclasses.dataclass
 class Case:
     """`make` takes keyword arguments for the layer, or for the routing it wraps."""
@@ -68,18 +99,25 @@ class Case:
         inputs = [keras.Input(shape) for shape in self.shapes]
         model = keras.Model(packed(inputs), layer(packed(inputs)))
         random = np.random.default_rng(0)
-        for weight in layer.trainable_weights:
+        statistics = [w for w in layer.non_trainable_weights if "moving" in w.name]
+        for weight in layer.trainable_weights + statistics:
             noise = random.normal(scale=0.05, size=weight.shape)
             weight.assign(keras.ops.convert_to_numpy(weight) + noise)
         return model, layer
 
-    def expected(self, layer, inputs, weights=None):
+    def expected(self, layer, inputs, weights=None, constants=None):
+        """The first call fills the dict `constants`, and later ones keep to it."""
         variables = layer.trainable_weights
         weights = weights or [keras.ops.convert_to_numpy(v) for v in variables]
         values = {id(v): np.float64(w) for v, w in zip(variables, weights, strict=True)}
-        return oracles.per_example(
-            lambda *x: self.oracle(layer, lambda v: values[id(v)], *x), *inputs
-        )
+        values |= {id(v): np.float64(v.numpy()) for v in layer.non_trainable_weights}
+        constants, count = {} if constants is None else constants, itertools.count()
+
+        def read(variable):
+            return values[id(variable)]
+
+        read.constant = lambda x: constants.setdefault(next(count), x)
+        return oracles.per_example(lambda *x: self.oracle(layer, read, *x), *inputs)
 
 
 def packed(inputs):
@@ -109,6 +147,26 @@ spectral = of(kc.SpectralCapsule, 3, 4)
 em = of(kc.EMRouting, 3, 4, iterations=2)
 dynamic = of(kc.DynamicRouting, 3, 4, iterations=2)
 agglomerative = of(kc.AgglomerativeRouting, 3, 4, iterations=2, temperature=0.5)
+self_attention = of(kc.SelfAttentionRouting, 3, 4)
+self_routing = of(kc.SelfRouting, 3, 4)
+variational = of(kc.VariationalRouting, 3, 4, iterations=2)
+inverted = of(kc.InvertedAttentionRouting, 3, 4)
+interest = of(kc.InterestRouting, 3, 4, iterations=2)
+# Each registered routing, at one small size.
+ROUTINGS = {
+    "spectral": spectral,
+    "em": em,
+    "dynamic": dynamic,
+    "agglomerative": agglomerative,
+    "self-attention": self_attention,
+    "self": self_routing,
+    "variational": variational,
+    "inverted-attention": inverted,
+    "interest": interest,
+}
+# Those with a portable path, and of them those with a kernel.
+WITH_KERNEL = ["spectral", "em", "dynamic", "agglomerative"]
+WITH_PORTABLE = [*WITH_KERNEL, "variational", "inverted-attention"]
 
 CASES = {
     "spectral": Case(spectral, DENSE, np_layers.dense),
@@ -132,6 +190,20 @@ CASES = {
         DENSE,
         np_layers.dense,
     ),
+    "self-attention": Case(
+        of(self_attention, return_couplings=True), DENSE, np_layers.dense
+    ),
+    "self": Case(of(self_routing, return_couplings=True), DENSE, np_layers.dense),
+    "variational": Case(of(variational, return_couplings=True), DENSE, np_layers.dense),
+    "inverted-attention": Case(
+        of(inverted, return_couplings=True), DENSE, np_layers.dense
+    ),
+    # MIND, whose twelve children make three of its four interests.
+    "interest": Case(
+        of(kc.InterestRouting, 4, 5, iterations=2, tie_parents=True, adaptive=True),
+        DENSE,
+        np_layers.dense,
+    ),
     "own-routing": Case(of(MeanRouting, 3, 5), DENSE, np_layers.dense),
     "conv1d-dynamic": Case(
         wrapped(kc.ConvCapsule1D, dynamic, 3, dilation_rate=2, padding="same"),
@@ -141,6 +213,11 @@ CASES = {
     "conv2d-em": Case(
         wrapped(kc.ConvCapsule2D, of(em, transform="matrix"), (3, 2), strides=(2, 1)),
         GRID,
+        np_layers.convolution,
+    ),
+    "conv3d-self": Case(
+        wrapped(kc.ConvCapsule3D, self_routing, (2, 1, 2), strides=(1, 1, 2)),
+        capsules(3, 2, 4, 2, 4),
         np_layers.convolution,
     ),
     "class-em": Case(
@@ -178,6 +255,12 @@ CASES = {
         np_layers.primary_convolution,
         routes=False,
     ),
+    "primary3d": Case(
+        of(kc.PrimaryConvCapsule3D, 2, 4, (2, 3, 1), padding="same"),
+        [(3, 4, 2, 3)],
+        np_layers.primary_convolution,
+        routes=False,
+    ),
     "activation": Case(
         of(kc.CapsuleActivation, logits=True), DENSE, np_layers.activation, **PLAIN
     ),
@@ -185,8 +268,43 @@ CASES = {
     "from-vectors": Case(
         kc.CapsulesFromVectors, GRID[:1], np_layers.from_vectors, **PLAIN
     ),
+    "from-long-vectors": Case(
+        of(kc.CapsulesFromVectors, squash="exponential"),
+        DENSE[:1],
+        np_layers.from_vectors,
+        **PLAIN,
+    ),
+    "normalization": Case(
+        kc.CapsuleNormalization, SEQUENCE, np_layers.normalization, **PLAIN
+    ),
+    "upsample": Case(
+        of(kc.UpsampleCapsules, (2, 3)), GRID, np_layers.upsample, **PLAIN
+    ),
+    **{
+        name: Case(
+            wrapped(SecondInput, make), shapes, np_layers.with_second_input, **PLAIN
+        )
+        for name, make, shapes in [
+            ("add", kc.AddCapsules, SEQUENCE),
+            ("concatenate", kc.ConcatenateCapsules, SEQUENCE),
+            ("label-aware", of(kc.LabelAwareAttention, sharpness=0.7), DENSE),
+        ]
+    },
+    **{
+        name: Case(make, DENSE[:1], np_layers.stand_in, **PLAIN)
+        for name, make in [
+            ("kaggle", of(kc.compat.kaggle.Capsule, 3, 5, 2)),
+            ("bojone", of(kc.compat.bojone.Capsule, 3, 5, 2, share_weights=False)),
+            ("guo", of(kc.compat.guo.CapsuleLayer, 3, 5, 2)),
+        ]
+    },
     "dropout": Case(of(kc.CapsuleDropout, 0.1), DENSE, np_layers.unchanged, **PLAIN),
     "flatten": Case(kc.FlattenCapsules, GRID, np_layers.flatten, **PLAIN),
     "select": Case(kc.SelectCapsule, DENSE, np_layers.select, **PLAIN),
     "spread-margin": Case(kc.SpreadMargin, [(5,)], np_layers.unchanged, **PLAIN),
 }
+# These have no op that another case lacks, so compiling or converting them is `slow`.
+REPEATS = {
+    "em-given-votes", "own-routing", "linear", "matrix", "residual", "primary1d",
+    "from-vectors", "pose", "kaggle",
+}  # fmt: skip

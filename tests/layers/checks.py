@@ -37,9 +37,10 @@ def assert_matches_oracle(case, batch=3, **options):
     inputs = case.inputs(batch)
     weights = backends.arrays([w.value for w in layer.trainable_weights])
     outputs, cotangents, gradients = differentiate(layer, inputs, weights)
-    backends.assert_all_close(outputs, case.expected(layer, inputs), 3e-4)
+    held = {}
+    backends.assert_all_close(outputs, case.expected(layer, inputs, None, held), 3e-4)
     backends.assert_gradients_match(
-        lambda *x: case.expected(layer, x[: len(inputs)], x[len(inputs) :]),
+        lambda *x: case.expected(layer, x[: len(inputs)], x[len(inputs) :], held),
         [*inputs, *weights],
         cotangents,
         gradients,
@@ -62,13 +63,23 @@ def assert_trains(case, *, dtype=None, compile_options=None, **options):
 
     start = {id(w): w.numpy().copy() for w in model.trainable_weights}
     data, targets = packed(case.inputs(8)), np.full((8, 1), 3, "float32")
-    model.fit(data, targets, epochs=6, verbose=0)
+    six_times = keras.tree.map_structure(
+        lambda x: np.concatenate([x] * 6), (data, targets)
+    )
+    model.fit(*six_times, batch_size=8, shuffle=False, verbose=0)
     backends.assert_finite(layer.get_weights())
     assert all(np.any(w.numpy() != start[id(w)]) for w in layer.trainable_weights)
 
+    def loss():
+        # Of the two, this is the one that needs no further compiling.
+        found = (
+            model.predict_on_batch(data) if backends.BACKEND == "jax" else model(data)
+        )
+        return np.mean(np.square(backends.arrays(found)[0] - targets))
+
     # Both losses at one annealing step and with no dropout, so only weights differ.
-    trained = model.evaluate(data, targets, verbose=0)
+    trained = loss()
     for weight in model.trainable_weights:
         weight.assign(start[id(weight)])
-    assert trained < model.evaluate(data, targets, verbose=0)
+    assert trained < loss()
     return layer

@@ -1,6 +1,7 @@
 """What every layer promises, on every backend."""
 
 import contextlib
+import functools
 import inspect
 import json
 
@@ -12,19 +13,23 @@ import keras_caps
 from tests import backends
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import checks
-from tests.layers.cases import CASES, packed
+from tests.layers.cases import CASES, REPEATS, packed
 
 
-def over(compiles=False, **wanted):
+def over(compiles=False, quick=CASES, **wanted):
+    """The cases that are not `quick` repeat a path of those that are."""
     names = [
         name
         for name, case in CASES.items()
         if all(getattr(case, key) == value for key, value in wanted.items())
     ]
     # torch.compile takes up to a minute to trace a routing through Keras's ops.
-    slow = set(names) - {"em-given-votes"} if compiles and BACKEND == "torch" else ()
+    if compiles and BACKEND == "torch":
+        quick = {"em-given-votes"}
     cases = [
-        pytest.param(CASES[name], id=name, marks=[pytest.mark.slow] * (name in slow))
+        pytest.param(
+            CASES[name], id=name, marks=[pytest.mark.slow] * (name not in quick)
+        )
         for name in names
     ]
     return pytest.mark.parametrize("case", cases)
@@ -35,7 +40,8 @@ UNTRACED = {"run_eagerly": BACKEND != "jax"}
 
 
 def test_every_public_layer_is_covered():
-    covered = {cls for case in CASES.values() for cls in type(case.make()).__mro__}
+    layers = [x for case in CASES.values() for x in case.make()._flatten_layers()]
+    covered = {cls for layer in layers for cls in type(layer).__mro__}
     public = {cls for _, cls in inspect.getmembers(keras_caps, inspect.isclass)}
     assert public <= covered
 
@@ -126,30 +132,65 @@ def quick_torch_compile():
         yield
 
 
-@over(compiles=True)
+# On JAX every other test that trains is compiled too.
+@over(compiles=True, quick=() if BACKEND == "jax" else {*CASES} - REPEATS)
 def test_trains_in_a_compiled_model(case, quick_torch_compile):
     checks.assert_trains(case, compile_options={"jit_compile": True})
 
 
-@over(compiles=True, routes=True)
+@over(compiles=True, quick={"em-given-votes", "self-attention"}, routes=True)
 def test_trains_when_compiled_by_itself(case, quick_torch_compile):
     checks.assert_trains(case, jit_compile=True)
 
 
-@over()
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
-def test_trains_in_other_precisions(case, policy):
-    scope = contextlib.nullcontext()
+POLICIES = ["mixed_float16", "mixed_bfloat16", "float64"]
+
+
+def allowing(policy, case):
+    if (BACKEND, policy) == ("torch", "float64") and case is CASES["kaggle"]:
+        pytest.xfail("Keras narrows one side of the product that folds shared votes")
     if BACKEND == "jax" and policy == "float64":
         import jax
 
-        scope = jax.enable_x64()
-    with scope:
-        layer = checks.assert_trains(case, dtype=policy, compile_options=UNTRACED)
-        outputs = keras.tree.flatten(layer(packed(case.inputs())))
-    dtypes = {keras.backend.standardize_dtype(y.dtype) for y in outputs}
-    assert dtypes == {layer.compute_dtype}
+        return jax.enable_x64()
+    return contextlib.nullcontext()
+
+
+@over()
+@pytest.mark.parametrize("policy", POLICIES)
+def test_outputs_and_weights_have_the_policys_dtypes(case, policy):
+    with allowing(policy, case):
+        layer = case.make(dtype=policy)
+        layer(packed([keras.Input(shape) for shape in case.shapes]))
+        call = functools.partial(layer, training=True)
+        inputs = packed(case.inputs())
+        if BACKEND == "jax":  # which would compile each op
+            import jax
+
+            with keras.StatelessScope():
+                outputs = jax.eval_shape(call, inputs)
+        else:
+            assert_finite(outputs := call(inputs))
+    found = {
+        keras.backend.standardize_dtype(y.dtype) for y in keras.tree.flatten(outputs)
+    }
+    assert found == {layer.compute_dtype}
     assert {w.dtype for w in layer.trainable_weights} <= {layer.variable_dtype}
+
+
+def cases_and_policies():
+    """Each case trains in one of the policies, and on each backend in another."""
+    turn = ["tensorflow", "jax", "torch"].index(BACKEND)
+    for row, name in enumerate(CASES):
+        for column, policy in enumerate(POLICIES):
+            marks = [pytest.mark.slow] * ((row + turn) % 3 != column)
+            yield pytest.param(name, policy, marks=marks)
+
+
+@pytest.mark.parametrize("name, policy", list(cases_and_policies()))
+def test_trains_in_other_precisions(name, policy):
+    with allowing(policy, CASES[name]):
+        checks.assert_trains(CASES[name], dtype=policy, compile_options=UNTRACED)
 
 
 @over(has_kernel=True)

@@ -8,9 +8,8 @@ import keras_caps as kc
 from tests import layer_oracles as np_layers
 from tests import oracles
 from tests.backends import arrays, assert_all_close
-from tests.layers import cases
-from tests.layers.cases import Case, wrapped
-from tests.layers.test_routing_layers import ROUTINGS
+from tests.layers import cases, checks
+from tests.layers.cases import ROUTINGS, Case, wrapped
 
 
 def assert_outputs_match(case):
@@ -26,6 +25,13 @@ def test_any_routing_in_a_2d_convolution_and_in_class_capsules(make):
     for coordinates in (True, False):
         head = wrapped(kc.ClassCapsule, make, coordinate_addition=coordinates)
         assert_outputs_match(Case(head, cases.GRID, np_layers.class_capsule))
+
+
+@pytest.mark.parametrize("name", ["dynamic", "variational", "inverted-attention"])
+def test_a_3d_convolution_on_each_fast_path(name):
+    conv = wrapped(kc.ConvCapsule3D, ROUTINGS[name], 2, strides=(1, 2, 1))
+    case = Case(conv, cases.capsules(3, 4, 3, 2, 4), np_layers.convolution)
+    checks.assert_matches_oracle(case)
 
 
 @settings(max_examples=8)

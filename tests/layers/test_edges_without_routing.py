@@ -7,16 +7,17 @@ import pytest
 import keras_caps as kc
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import checks
-from tests.layers.cases import CASES, of, packed
+from tests.layers.cases import CASES, interest, of, packed
 
 # JAX compiles each eager op for each shape.
 pytestmark = [pytest.mark.slow] * (BACKEND == "jax")
 
-MAKERS = ["primary", "primary1d", "primary2d", "from-vectors"]
-HEADS = ["activation", "pose", "dropout", "flatten", "select"]
+MAKERS = ["primary", "primary1d", "primary2d", "from-vectors", "from-long-vectors"]
+HEADS = ["activation", "pose", "dropout", "flatten", "select", "upsample"]
+OTHERS = ["spread-margin", "primary3d", "add", "concatenate", "label-aware"]
 
 
-@pytest.mark.parametrize("name", [*MAKERS, *HEADS, "spread-margin"])
+@pytest.mark.parametrize("name", [*MAKERS, *HEADS, *OTHERS])
 @pytest.mark.parametrize("training", [False, True])
 def test_an_empty_batch_gives_an_empty_result(name, training):
     model, layer = CASES[name].model()
@@ -78,6 +79,12 @@ def split_then(head):
 
 MASKED = {
     "pose": (of(kc.CapsulePose, weighted=True), (None, 4)),
+    "upsample": (kc.UpsampleCapsules, (None, 2, 4)),
+    "normalization": (kc.CapsuleNormalization, (None, 2, 4)),
+    "mind": (
+        of(interest, share_transform=True, tie_parents=True, adaptive=True),
+        (None, 4),
+    ),
     "flatten": (kc.FlattenCapsules, (None, None, 2, 4)),
     "activation": (split_then(of(kc.CapsuleActivation, logits=True)), (None, 4)),
     "select": (split_then(kc.SelectCapsule), (7, 4)),

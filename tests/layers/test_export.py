@@ -1,5 +1,6 @@
 """Exported files run in their own runtimes, with the outputs of the model."""
 
+import itertools
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 import keras_caps as kc
 from tests.backends import BACKEND, arrays, assert_all_close
-from tests.layers.cases import CASES, Case, capsules, of, packed
+from tests.layers.cases import CASES, REPEATS, Case, capsules, of, packed
 
 
 def run_saved_model(path, inputs):
@@ -54,9 +55,17 @@ LARGE = {
 }
 
 
+def cases_and_forms():
+    for name, form in itertools.product(CASES | LARGE, RUNTIMES):
+        # A SavedModel holds any op that converts, so only its ways of routing differ.
+        quick = name not in REPEATS
+        if form == "tf_saved_model":
+            quick = name in ("spectral-svd", "interest", "own-routing", *LARGE)
+        yield pytest.param(name, form, marks=[pytest.mark.slow] * (not quick))
+
+
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
-@pytest.mark.parametrize("form", RUNTIMES)
-@pytest.mark.parametrize("name", CASES | LARGE)
+@pytest.mark.parametrize("name, form", list(cases_and_forms()))
 def test_export(name, form, tmp_path):
     file_name, run, packages = RUNTIMES[form]
     for package in packages:
@@ -115,6 +124,7 @@ def test_quantised_weights_are_close_and_quantised_activations_explained(
     assert_all_close(run_litert(path, [poses])[1], expected[1], 0.05)
     advice = "without `representative_dataset`"
     warned = pytest.warns(UserWarning, match=advice)
-    with warned if name == "dynamic" else pytest.raises(ValueError, match=advice):
+    fails = name in ("spectral", "em", "agglomerative")
+    with pytest.raises(ValueError, match=advice) if fails else warned:
         options["representative_dataset"] = lambda: ([x[None]] for x in poses)
         model.export(path, format="litert", **options)

@@ -10,7 +10,14 @@ from keras_caps.ops import select
 from tests import backends
 from tests.backends import BACKEND
 from tests.layers import checks
-from tests.layers.cases import CASES, Case, capsules
+from tests.layers.cases import (
+    CASES,
+    ROUTINGS,
+    WITH_KERNEL,
+    WITH_PORTABLE,
+    Case,
+    capsules,
+)
 
 KINDS = ["votes", "dense", "shared", "class", "conv1d", "conv2d"]
 TRANSFORMS = ["linear", "residual", "matrix"]
@@ -109,7 +116,7 @@ def assert_paths_agree(case, batch, paths=("kernel", "portable")):
 
 
 def combinations():
-    for row, name in enumerate(kc.layers.ROUTINGS):
+    for row, name in enumerate(WITH_PORTABLE):
         for column, kind in enumerate(KINDS):
             for index, transform in enumerate(
                 TRANSFORMS[: 1 if kind == "votes" else 3]
@@ -124,11 +131,20 @@ def combinations():
 
 @pytest.mark.parametrize("name, kind, transform, seed", list(combinations()))
 def test_every_path_agrees_with_the_reference(name, kind, transform, seed):
-    assert_paths_agree(*random_case(name, kind, transform, seed))
+    paths = ("kernel", "portable") if name in WITH_KERNEL else ("portable",)
+    assert_paths_agree(*random_case(name, kind, transform, seed), paths)
 
 
-@pytest.mark.parametrize(
-    "name", ["spectral", "em", "dynamic", "agglomerative", "conv2d-em", "class-em"]
-)
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+def test_no_path_is_left_out_of_that(name):
+    layer = ROUTINGS[name]()
+    with mock.patch.object(select, "run", wraps=select.run) as run:
+        layer(np.ones((3, 12, 4), "float32"))
+    algorithm = run.call_args.args[0]
+    has = bool(algorithm.kernels), bool(algorithm.portable)
+    assert has == (name in WITH_KERNEL, name in WITH_PORTABLE)
+
+
+@pytest.mark.parametrize("name", [*WITH_PORTABLE, "conv2d-em", "class-em"])
 def test_the_reference_matches_numpy(name):
     checks.assert_matches_oracle(CASES[name], compute_path="reference")

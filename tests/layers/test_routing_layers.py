@@ -10,16 +10,20 @@ from keras_caps.ops import plan, select
 from tests import layer_oracles as np_layers
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import cases, checks
-from tests.layers.cases import DENSE, Case, of, wrapped
+from tests.layers.cases import DENSE, ROUTINGS, Case, of, wrapped
 
-ROUTINGS = {
-    "spectral": cases.spectral,
-    "em": cases.em,
-    "dynamic": cases.dynamic,
-    "agglomerative": cases.agglomerative,
-}
-every_routing = pytest.mark.parametrize("make", ROUTINGS.values(), ids=ROUTINGS)
-every_class = pytest.mark.parametrize("cls", kc.layers.ROUTINGS.values())
+
+def over(argument, values):
+    """JAX compiles each eager op for each shape, so there the first four stand in."""
+    dear = {*values} - {*cases.WITH_KERNEL} if BACKEND == "jax" else ()
+    each = [
+        pytest.param(value, id=name, marks=[pytest.mark.slow] * (name in dear))
+        for name, value in values.items()
+    ]
+    return pytest.mark.parametrize(argument, each)
+
+
+every_routing, every_class = over("make", ROUTINGS), over("cls", kc.layers.ROUTINGS)
 
 
 @every_routing
@@ -57,7 +61,8 @@ def small_blocks(monkeypatch):
 
 def large_route_cases():
     uneven = cases.capsules(13, 4)  # the last block is padded
-    for name, make in ROUTINGS.items():
+    for name in cases.WITH_PORTABLE:
+        make = ROUTINGS[name]
         for transform in ("linear", "residual"):
             couplings = {} if name == "spectral" else {"return_couplings": True}
             case = Case(
@@ -127,7 +132,9 @@ def test_recomputation_changes_no_gradient(name, path):
     checks.assert_matches_oracle(cases.CASES[name], recompute=True, compute_path=path)
 
 
-@pytest.mark.parametrize("name", ["dynamic", "agglomerative", "conv1d-dynamic"])
+@pytest.mark.parametrize(
+    "name", ["dynamic", "agglomerative", "inverted-attention", "conv1d-dynamic"]
+)
 def test_folded_votes_match_numpy(name):
     batch = plan.SMALLEST_FOLDED_BATCH
     checks.assert_matches_oracle(cases.CASES[name], batch, compute_path="portable")
@@ -144,7 +151,7 @@ def test_one_child_or_one_parent(cls, children, parents):
     assert_finite(gradients)
 
 
-@pytest.mark.parametrize("names", [[name] * 4 for name in ROUTINGS] + [list(ROUTINGS)])
+@over("names", {name: [name] * 4 for name in ROUTINGS} | {"all": list(ROUTINGS)})
 def test_a_stack_of_four_stays_finite(names):
     layers = [kc.layers.ROUTINGS[name](4, 4) for name in names]
     stack = keras.Sequential([keras.Input((6, 4)), *layers])
@@ -171,6 +178,8 @@ def test_shared_transforms_take_any_number_of_children_in_any_order(make):
 def test_a_masked_child_has_no_effect(make, between):
     layers = [keras.layers.Masking(9.0), *([between()] if between else [])]
     routing = make(share_transform=True)
+    if make is cases.self_routing and isinstance(layers[-1], kc.ResidualTransform):
+        pytest.skip("takes no votes")
     model = keras.Sequential([keras.Input((None, 4)), *layers, routing])
     poses = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
     padded = np.pad(poses, [(0, 0), (1, 2), (0, 0)], constant_values=9.0)
@@ -199,11 +208,15 @@ def test_rescaling_the_transforms_leaves_agglomerative_routing_unchanged(transfo
     assert_all_close(layer(inputs), expected)
 
 
-@every_routing
-def test_given_votes_are_routed_with_no_transform(make):
+@over("name", {name: name for name in ROUTINGS if name != "self"})
+def test_given_votes_are_routed_with_no_transform(name):
     transform, inputs = kc.ResidualTransform(3, 4), cases.CASES["em"].inputs()
-    given, fused = make(), make(transform=transform)
-    assert_all_close(given(transform(inputs)), fused(inputs))
+    given, fused = ROUTINGS[name](), ROUTINGS[name](transform=transform)
+    votes = transform(inputs)
+    given(votes), fused(inputs)
+    own = [w for w in fused.weights if not any(w is x for x in transform.weights)]
+    given.set_weights([w.numpy() for w in own])
+    assert_all_close(given(votes), fused(inputs))
     assert given.transform_layer is None
 
 
@@ -232,8 +245,15 @@ def toy_accuracy(layers, epochs):
     return np.mean(predicted == labels[1200:].argmax(axis=1))
 
 
-@every_class
-@pytest.mark.parametrize("depth", [1, 2])
+def classes_and_depths():
+    """Two layers hold the one. A routing's start is the same on every backend."""
+    for row, cls in enumerate(kc.layers.ROUTINGS.values()):
+        yield pytest.param(cls, 1, marks=pytest.mark.slow)
+        is_here = ["tensorflow", "jax", "torch"][row % 3] == BACKEND
+        yield pytest.param(cls, 2, marks=[pytest.mark.slow] * (not is_here))
+
+
+@pytest.mark.parametrize("cls, depth", list(classes_and_depths()))
 def test_learns_15_classes_with_default_arguments(cls, depth):
     def accuracy(seed):
         keras.utils.set_random_seed(seed)

@@ -130,10 +130,13 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
         assert not any(np.any(x) for x in (scores, *gradients))
 
 
-@every_routing
-@pytest.mark.parametrize("path", ["kernel", "portable"])
+@pytest.mark.parametrize(
+    "name, path",
+    [(name, "kernel") for name in cases.WITH_KERNEL]
+    + [(name, "portable") for name in cases.ROUTINGS],
+)
 def test_an_empty_batch_gives_an_empty_result(name, path):
-    routing = getattr(cases, name)(compute_path=path)
+    routing = cases.ROUTINGS[name](compute_path=path)
     shapes = [y.shape for y in arrays(routing(np.ones((0, 6, 4), "float32")))]
     assert shapes == [(0, 3, 4), (0, 3)]
 
@@ -146,7 +149,7 @@ def test_an_empty_batch_passes_the_wrappers_and_the_ops():
     assert arrays(kc.ops.dynamic_routing(np.ones((0, 3, 5, 4))))[0].shape == (0, 3, 4)
 
 
-@pytest.mark.parametrize("name", [*ROUTINGS, "spectral-svd"])
+@pytest.mark.parametrize("name", [*cases.ROUTINGS, "spectral-svd"])
 @pytest.mark.parametrize("path", ["auto", "portable"])
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_a_non_finite_vote_gives_nan_in_its_own_example_alone(name, path, bad):
@@ -161,7 +164,7 @@ def test_a_non_finite_vote_gives_nan_in_its_own_example_alone(name, path, bad):
         np.testing.assert_array_equal(a[others], b[others])
 
 
-@pytest.mark.parametrize("name", ["spectral", "em", "dynamic", "agglomerative"])
+@pytest.mark.parametrize("name", cases.WITH_PORTABLE)
 @pytest.mark.parametrize("batch", [2, 8])
 def test_the_portable_path_is_finite_at_extremes(name, batch):
     _, layer = CASES[name].model(compute_path="portable")

@@ -57,6 +57,15 @@ def test_capsnet_has_the_published_number_of_weights():
     assert with_decoder(capsnet).count_params() == 6_804_224 + 1_411_344
 
 
+def test_efficient_capsnet_has_the_published_weights():
+    model = image_network((28, 28, 1), 10, network="efficient")
+    sizes = [sum(np.prod(w.shape) for w in x.trainable_weights) for x in model.layers]
+    stem = [832, 64, 18_496, 128, 36_928, 128, 73_856, 256]
+    assert [size for size in sizes if size] == [*stem, 10_496, 20_480 + 160]
+    assert (sum(sizes), model.count_params()) == (161_824, 161_824 + 576)
+    assert isinstance(model.get_layer("class_capsules"), kc.SelfAttentionRouting)
+
+
 def test_the_plain_network_is_as_large_as_the_capsule_network():
     small, plain = (
         image_network((28, 28, 1), 10, network=n) for n in ("small", "plain")
@@ -64,8 +73,16 @@ def test_the_plain_network_is_as_large_as_the_capsule_network():
     assert plain.count_params() == pytest.approx(small.count_params(), rel=0.02)
 
 
-@pytest.mark.parametrize("routing", kc.layers.ROUTINGS)
-@pytest.mark.parametrize("network", ["small", "capsnet", "matrix"])
+def networks_and_routings():
+    for row, routing in enumerate(kc.layers.ROUTINGS):
+        # These three have the same kind of head, so a routing needs only one.
+        for column, network in enumerate(["small", "capsnet", "efficient"]):
+            marks = [pytest.mark.slow] * (row % 3 != column)
+            yield pytest.param(network, routing, marks=marks)
+        yield "matrix", routing
+
+
+@pytest.mark.parametrize("network, routing", list(networks_and_routings()))
 def test_any_routing_fits_any_network(network, routing):
     model = image_network(
         (28, 28, 3), 5, network=network, routing=routing, capsule_types=2

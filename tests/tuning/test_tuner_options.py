@@ -118,6 +118,7 @@ def test_an_argument_reaches_the_routings_that_have_it(routing):
     hp = keras_tuner.HyperParameters()
     hp.Fixed("routing", routing)
     layer = tuning.searchable_routing(hp, 3, 4, iterations=7, eta=2.0, name="mine")
+    assert type(layer) is kc.layers.ROUTINGS[routing]
     config = layer.get_config()
     assert (config.get("iterations", 7), config.get("eta", 2)) == (7, 2)
     assert layer.name == "mine"

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -35,6 +35,7 @@ from keras_caps.settings import IMAGES
 # Each split's images `[count, rows, columns, channels]`, and what is known of them.
 ImageSplits = Mapping[str, tuple[np.ndarray, np.ndarray]]
 _RECONSTRUCTION_WEIGHT = 0.0005  # of the sum of squared errors, as in CapsNet
+_DECODED = ("capsnet", "efficient")  # the networks that train with a decoder
 
 
 def fingerprint(splits: ImageSplits) -> str:
@@ -46,7 +47,11 @@ def fingerprint(splits: ImageSplits) -> str:
     return digest.hexdigest()[:16]
 
 
-def build_classifier(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.Model:
+def build_classifier(
+    splits: ImageSplits,
+    settings: Mapping[str, Any],
+    build: Callable[..., keras.Model] = image_network,
+) -> keras.Model:
     settings = IMAGES.in_effect(settings)
     keras.utils.set_random_seed(settings["seed"])
     steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
@@ -60,7 +65,7 @@ def build_classifier(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.
             f"size {shape[:2]}. Received: shift={settings['shift']!r}"
         )
     try:
-        return image_network(
+        return build(
             shape,
             1 + max(int(labels.max()) for _, labels in splits.values()),
             network=settings["network"],
@@ -110,7 +115,7 @@ def fit_classifier(
         margin = SpreadMargin(rising(0.2, all_steps, 0.9), dtype="float32")
         trainer = keras.Model(classifier.input, margin(classifier.output))
         loss = SpreadLoss(margin)
-    elif network == "capsnet":
+    elif network in _DECODED:
         trainer, pixels = with_decoder(classifier), splits["train"][0][0].size
         loss = {"scores": loss, "reconstruction": "mse"}
         weights = {"scores": 1.0, "reconstruction": _RECONSTRUCTION_WEIGHT * pixels}
@@ -118,7 +123,7 @@ def fit_classifier(
 
     def make_batch(images: Any, labels: Any) -> tuple[Any, Any]:
         images, labels = tf.cast(images, "float32"), tf.cast(labels, "int32")
-        if network != "capsnet":
+        if network not in _DECODED:
             return images, labels
         targets = {"scores": labels, "reconstruction": images / 255}
         return {"image": images, "label": labels}, targets
@@ -163,17 +168,20 @@ def train_image_classifier(
     out: str | os.PathLike[str],
     *,
     overwrite: bool = False,
+    build: Callable[..., keras.Model] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains a network from `keras_caps.models.image_network`, and tests it once.
 
-    It writes `model.keras` and `metrics.json`, and for CapsNet `decoder.keras`.
+    It writes `model.keras` and `metrics.json`, and `decoder.keras` if there is one.
 
     Args:
         splits: `"train"`, `"validation"` and `"test"`, each as uint8 images
             `[count, rows, columns, channels]` and class numbers.
         out: The run's folder. An unfinished run there resumes.
         overwrite: Replace the run that is in `out`.
+        build: Your own function in place of `image_network`, with its arguments. A
+            run does not record it, so after changing it use another folder.
         **settings: The flags of `keras-caps image_classification`, with underscores.
 
     Returns:
@@ -181,7 +189,7 @@ def train_image_classifier(
     """
     chosen = complete(IMAGES, settings)
     check_used(IMAGES, settings)
-    classifier = build_classifier(splits, chosen)
+    classifier = build_classifier(splits, chosen, build or image_network)
     with RunFolder(
         out,
         chosen | {"data": fingerprint(splits)},
@@ -192,7 +200,7 @@ def train_image_classifier(
         history, trainer = fit_classifier(classifier, splits, chosen, folder=folder)
         with folder.writing("model.keras") as path:
             keras.Model(classifier.input, classifier.output).save(path)
-        if chosen["network"] == "capsnet":
+        if chosen["network"] in _DECODED:
             with folder.writing("decoder.keras") as path:
                 trainer.get_layer(DECODER).save(path)
         metrics = {
