@@ -17,6 +17,7 @@ from tests.images import bars, shape_splits, write_idx
 from tfds_builders.mimic3_phenotyping import prepare_simulated
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+STANDALONE = ("recommendation", "segmentation", "text_classification")
 
 
 def test_version(capsys):
@@ -25,7 +26,11 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"keras-caps {VERSION}\n"
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(EXAMPLES.glob("*.py")) if path.stem not in STANDALONE],
+    ids=lambda path: path.stem,
+)
 def test_each_example_is_a_job_with_the_same_flags(path):
     shown = subprocess.check_output([sys.executable, path, "--help"], text=True)
     for action in main.job_parser(path.stem)._actions:
