@@ -5,8 +5,12 @@ theme:
 nav:
   - index.md
   - Layers:
+      - concepts.md
       - routing.md
+      - equations.md
       - layers.md
+      - deep-networks.md
+      - examples.md
       - migrating.md
       - export.md
       - performance.md
