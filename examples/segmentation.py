@@ -54,7 +54,7 @@ def plain_u_net(features: Any) -> Any:
 
 # Load: a pixel that is drawn, and belongs to no one shape, is an overlap.
 data = {
-    split: (np.float32(images), np.float32(images * (groups[..., None] == 0)))
+    split: (images.astype("float32"), images * (groups[..., None] == 0))
     for split, (images, groups) in load_shapes(limit=flags.limit).items()
 }
 
