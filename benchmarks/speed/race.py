@@ -26,8 +26,8 @@ def seconds_of(step: Callable[[], Any]) -> float:
 def interleaved(steps: Mapping[str, Callable[[], Any]], seconds: float) -> dict:
     """Each step's median in ms, over at least three rounds that take turns.
 
-    A turn repeats a quick step for 50 ms, as training would. Each turn counts once:
-    one that meets a fast spell of the machine has more steps than the others.
+    A turn repeats a quick step for 50 ms, as training would. A shared machine has fast
+    and slow spells, so steps are compared within a round, and scaled to the median one.
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end, rounds = time.perf_counter() + seconds, 0
@@ -38,7 +38,10 @@ def interleaved(steps: Mapping[str, Callable[[], Any]], seconds: float) -> dict:
                 turn.append(1000 * seconds_of(step))
             samples[name].append(float(np.median(turn)))
         rounds += 1
-    return {name: float(np.median(times)) for name, times in samples.items()}
+    logs = np.log(list(samples.values()))  # [steps, rounds]
+    pace = logs.mean(axis=0)
+    typical = np.exp(np.median(logs - pace, axis=1) + np.median(pace))
+    return dict(zip(samples, typical.tolist(), strict=True))
 
 
 def largest_error(results: list, reference: list) -> float:
