@@ -10,7 +10,6 @@ import argparse
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers
 
 import keras_caps
