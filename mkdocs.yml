@@ -29,6 +29,7 @@ nav:
       - phenotyping-results.md
       - shapes.md
       - images.md
+      - several-objects.md
       - tuning.md
   - Design:
       - departures.md

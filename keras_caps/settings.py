@@ -365,6 +365,35 @@ IMAGES = Task(
     ],
 )
 
+# By name, so that a new routing in the registry does not change the study.
+OBJECT_HEADS = ("spectral", "em", "dynamic", "agglomerative", "dynamic-1",
+                "max", "average", "attention", "evidence", "vote")
+# Each head's own defaults are those that the study's tuning chose on Fashion-MNIST.
+OBJECTS = Task(
+    [
+        Setting("head", "spectral", OBJECT_HEADS,
+                "a routing, or from max on a pooling without capsules"),
+        Setting("sharpness", 2.5, POSITIVE, "the head's eta, or what stands for it",
+                by={"spectral": 6.0, "em": 1.0, "dynamic": 0.4, "evidence": 1.0,
+                    "vote": 1.0}),
+        Setting("most_objects", 6, COUNT, "the most classes found in one image"),
+    ],
+    [
+        Setting("loss", "bce", ("bce", "margin"),
+                "binary cross-entropy or the margin loss",
+                by=dict.fromkeys(("agglomerative", "max", "average", "attention"),
+                                 "margin")),
+        EPOCHS(6), BATCH_SIZE(64), LEARNING_RATE(0.006, by={}),
+        Setting("border", 2, COUNT_OR_ZERO,
+                "blank pixels around a training object, within which it is moved"),
+        Setting("smudges", 1, COUNT_OR_ZERO,
+                "rectangles of noise at the edges of each training image"),
+        Setting("scenes", 1000, COUNT,
+                "the most test scenes of each kind, but all pairs in a column"),
+        SEED,
+    ],
+)
+
 SHAPES = Task(
     [
         # A search keeps to the routings whose couplings were made to group.

@@ -9,6 +9,8 @@ from keras_caps.experiments.clinical.prediction import predict_labels, predict_p
 from keras_caps.experiments.clinical.study.plan import study_phenotyping
 from keras_caps.experiments.images.classification import train_image_classifier
 from keras_caps.experiments.images.datasets import load_images, load_shapes
+from keras_caps.experiments.objects.plots import plot_objects
+from keras_caps.experiments.objects.recognition import train_several_objects
 from keras_caps.experiments.routing_plots import plot_couplings, plot_pose_variations
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.shapes.grouping import train_grouping
@@ -20,6 +22,8 @@ __all__ = [
     "grouping_scores",
     "train_grouping",
     "train_image_classifier",
+    "plot_objects",
+    "train_several_objects",
     "Cohort",
     "InputError",
     "evaluate_model",

@@ -1,0 +1,1 @@
+"""Recognising several objects after training on one."""

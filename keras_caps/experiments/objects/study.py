@@ -1,0 +1,156 @@
+"""Every head with the same budget: their tuning, their table and paired intervals."""
+
+import dataclasses
+import gc
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from keras_caps.experiments.images.classification import ImageSplits
+from keras_caps.experiments.objects.recognition import ANSWERS, run_several_objects
+from keras_caps.experiments.objects.scenes import PAIRS
+from keras_caps.experiments.objects.scores import MEASURES
+from keras_caps.experiments.runs.errors import Diverged, InputError
+from keras_caps.experiments.runs.run_folder import atomic
+
+# Where tuning starts. These are not the defaults, which are where it ended.
+_SHARPNESS = {"spectral": 15.0} | dict.fromkeys(
+    ("em", "average", "evidence", "vote"), 2.5
+)
+_FACTOR = 2.5
+
+
+def trials(head: str) -> dict[str, dict[str, Any]]:
+    """By name: a start, and three that each change one of its settings."""
+    start = {"sharpness": (sharpness := _SHARPNESS.get(head, 1.0)), "loss": "margin"}
+    changes = [
+        ("loss", "bce"),
+        ("sharpness", sharpness / _FACTOR),
+        ("sharpness", sharpness * _FACTOR),
+    ]
+    return {"start": start} | {
+        f"{name}-{value}": start | {name: value} for name, value in changes
+    }
+
+
+def best_settings(tuning: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    """For each head, each setting's best value while the others were at the start."""
+    chosen: dict[str, dict[str, Any]] = {}
+    for head, rows in tuning.groupby("head", sort=False):
+        start = trials(str(head))["start"]
+        chosen[str(head)] = {}
+        for name in start:
+            own = rows[rows.trial.str.startswith((name, "start"))]
+            chosen[str(head)][name] = own[name].tolist()[own.score.argmax()]
+    return chosen
+
+
+def paired_interval(differences: np.ndarray) -> tuple[float, float, float]:
+    """The mean of `[seeds, scenes]`, and its 95% interval over both.
+
+    The two variances add up, with Satterthwaite's degrees of freedom. With one seed the
+    interval is over the scenes alone.
+    """
+    mean = float(differences.mean())
+    means = [x for x in (differences.mean(1), differences.mean(0)) if len(x) > 1]
+    variances = np.array([x.var(ddof=1) / len(x) for x in means])
+    if not variances.any():
+        return mean, mean, mean
+    freedom = variances.sum() ** 2 / (variances**2 / [len(x) - 1 for x in means]).sum()
+    half = float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+    return mean, mean - half, mean + half
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectsStudy:
+    """Each run has a folder under `out`, and one that has finished is not repeated."""
+
+    splits: ImageSplits
+    out: str | os.PathLike[str]
+    settings: Mapping[str, Any]
+    overwrite: bool = False
+
+    def run(self, name: str, *, test: bool, **settings: Any) -> dict[str, Any]:
+        print(f"Run {name}", file=sys.stderr)
+        gc.collect()
+        return run_several_objects(
+            self.splits,
+            Path(self.out, name),
+            {**self.settings, **settings},
+            test=test,
+            reuse=True,
+            overwrite=self.overwrite,
+        )
+
+    def trial(self, head: str, name: str, epochs: int) -> dict[str, float]:
+        """The shares of validation pairs that are right. None is, if it diverges."""
+        settings = trials(head)[name] | {"head": head, "epochs": epochs}
+        try:
+            metrics = self.run(f"tuning-{head}-{name}", test=False, **settings)
+        except Diverged:
+            return dict.fromkeys(MEASURES, 0.0)
+        return {key: metrics["validation"][PAIRS][key] for key in MEASURES}
+
+    def tune(self, heads: Sequence[str], epochs: int) -> pd.DataFrame:
+        """A row a trial. Its `score` is the mean of the four measures."""
+        path = self._own("tuning.csv", b"head,trial,")
+        table = pd.DataFrame(
+            {"head": head, "trial": name, **settings, **self.trial(head, name, epochs)}
+            for head in heads
+            for name, settings in trials(head).items()
+        )
+        table["score"] = table[list(MEASURES)].mean(axis=1)
+        return _write(path, table)
+
+    def table(
+        self, heads: Mapping[str, Mapping[str, Any]], seeds: Sequence[int]
+    ) -> pd.DataFrame:
+        """Test scores of `heads`, each with its own settings, and the first's leads."""
+        path = self._own("table.csv", b"scene,measure,head,")
+        right = {
+            head: [self.answers(head, seed, own) for seed in seeds]
+            for head, own in heads.items()
+        }
+        first, rows = next(iter(right.values())), []
+        for scene in first[0]:
+            for index, measure in enumerate(MEASURES):
+                ours = np.array([run[scene][index] for run in first], float)
+                for head, runs in right.items():
+                    own = np.array([run[scene][index] for run in runs], float)
+                    by_seed = own.mean(axis=1)
+                    spread = by_seed.mean(), by_seed.min(), by_seed.max()
+                    lead = paired_interval(ours - own)
+                    rows.append((scene, measure, head, own.shape[1], *spread, *lead))
+        columns = ["scene", "measure", "head", "scenes", "right", "lowest", "highest"]
+        columns += ["lead", "lead_from", "lead_to"]
+        return _write(path, pd.DataFrame(rows, columns=columns))
+
+    def answers(
+        self, head: str, seed: int, settings: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        name = f"{head}-seed{seed}"
+        self.run(name, test=True, head=head, seed=seed, **settings)
+        with np.load(Path(self.out, name, ANSWERS)) as saved:
+            return dict(saved)
+
+    def _own(self, name: str, header: bytes) -> Path:
+        """The tables are in no run's record, so their header says whose they are."""
+        path = Path(self.out, name)
+        if path.exists() and not path.read_bytes().startswith(header):
+            raise InputError(
+                f"{path} was not written by this study, and would be lost. "
+                "Move it, or choose another folder."
+            )
+        return path
+
+
+def _write(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    with atomic(path) as partial:
+        table.to_csv(partial, index=False, float_format="%.6g")
+    return table

@@ -1,0 +1,225 @@
+"""The scenes, the training batches, the scores and the runs of several objects."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from keras_caps.experiments import InputError, plot_objects, train_several_objects
+from keras_caps.experiments.objects import recognition, scores, study
+from keras_caps.experiments.objects.batches import SingleObjects
+from keras_caps.experiments.objects.scenes import SCENES, make_scenes
+from keras_caps.models import several_objects_network
+from keras_caps.models.object_finder import Findings
+from keras_caps_cli.main import main
+from tests.images import bar_splits, write_idx
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "several_objects.py"
+# Each image is filled with its own number, so that a scene shows what it is made of.
+NUMBERS = np.arange(1, 101, dtype=np.uint8)
+SQUARES, LABELS = np.tile(NUMBERS[:, None, None, None], (1, 7, 14, 1)), NUMBERS % 5
+
+
+@pytest.mark.parametrize("name", sorted({*SCENES} - {"overlapping-2", "clutter-2"}))
+def test_a_scene_holds_whole_objects_that_no_other_has(name):
+    scenes, objects = make_scenes(name, SQUARES, LABELS, 5, None), int(name[-1])
+    assert len(scenes.images) >= 80 // objects
+    used = []
+    for image, present in zip(*scenes, strict=True):
+        numbers, pixels = np.unique(image[image > 0], return_counts=True)
+        assert list(pixels) == [7 * 14] * objects
+        assert set(np.flatnonzero(present)) == set(numbers % 5)
+        assert present.sum() == (1 if name == "twins-2" else objects)
+        used += list(numbers)
+    assert len(set(used)) == len(used)
+
+
+def test_the_layouts_have_their_sizes_and_never_change():
+    sizes = {"column-3": (21, 14), "row-2": (7, 28), "overlapping-2": (9, 18)}
+    for name, size in (sizes | {"clutter-2": (21, 42)}).items():
+        first, again = (make_scenes(name, SQUARES, LABELS, 5, 9) for _ in range(2))
+        assert first.images.shape == (9, *size, 1)
+        np.testing.assert_array_equal(first.images, again.images)
+    assert ((first.images > 0).sum(axis=(1, 2, 3)) > 2 * 7 * 14).all()
+    bright = make_scenes("overlapping-2", SQUARES * 0 + 200, LABELS, 5, 9).images
+    assert set(np.unique(bright)) == {0, 200, 255}
+    assert not len(make_scenes("row-4", SQUARES, LABELS % 3, 3, None).images)
+
+
+def test_a_training_image_holds_one_object():
+    def epoch(number, smudges):
+        options = {"batch_size": 25, "border": 3, "smudges": smudges, "seed": 1}
+        data = SingleObjects(SQUARES, LABELS, 5, epoch=number, **options)
+        return [np.concatenate(x) for x in zip(*data, strict=True)]
+
+    images, labels = epoch(0, 0)
+    numbers = images.max(axis=(1, 2, 3))
+    assert images.shape == (100, 13, 20, 1) and sorted(numbers) == list(NUMBERS)
+    np.testing.assert_array_equal(images.sum(axis=(1, 2, 3)), 98 * numbers.astype(int))
+    np.testing.assert_array_equal(labels.argmax(axis=1), numbers % 5)
+    smudged = epoch(0, 2)[0]
+    assert (smudged >= images).all() and (smudged > images).any()
+    np.testing.assert_array_equal(smudged[:, 6, 6:-6], images[:, 6, 6:-6])
+    np.testing.assert_array_equal(smudged, epoch(0, 2)[0])
+    assert (images != epoch(1, 0)[0]).any()
+
+
+def test_a_scene_is_right_only_if_every_class_is():
+    present = np.array([[1, 1, 0]] * 4, bool)
+    given = np.array([[0.9, 0.6, 0.1], [0.9, 0.3, 0.1], [0.9, 0.6, 0.7], [0.9, 0, 0]])
+    assert list(scores.right_given_count(given, present)) == [True, True, False, False]
+    assert list(scores.right_at(0.5, given, present)) == [True, False, False, False]
+    assert 0.1 < scores.best_threshold(given, present) <= 0.3
+
+
+def test_the_calibration_finds_the_clue_that_tells():
+    random = np.random.default_rng(0)
+    classes = np.tile([2, 0, 1], (200, 1))
+    is_there = np.arange(3) <= random.integers(3, size=(200, 1))
+    clues = random.normal(size=(200, 3, 4))
+    clues[..., 2] = 0.1 * clues[..., 2] + 2 * is_there - 7
+    found = Findings(None, None, None, None, classes, clues)
+    present = is_there[:, [1, 2, 0]]
+    *weights, bias = scores.calibrate([found], present)
+    np.testing.assert_array_equal(clues @ weights + bias > 0, is_there)
+
+    # Scenes whose first object is misnamed change no weight.
+    misnamed = np.vstack([present, np.tile([True, False, False], (200, 1))])
+    np.testing.assert_allclose(scores.calibrate([found] * 2, misnamed)[:4], weights)
+
+
+def test_the_paired_interval_has_both_sources_of_noise():
+    random = np.random.default_rng(0)
+    for shape in (3, 1), (1, 40):
+        own = random.normal(size=shape)
+        expected = stats.ttest_1samp(own.ravel(), 0).confidence_interval()
+        found = study.paired_interval(np.broadcast_to(own, (3, 40)))
+        np.testing.assert_allclose(found, [own.mean(), *expected])
+    noise = random.normal(size=(2000, 3, 1)) + 9 * random.normal(size=(2000, 1, 100))
+    held = [low < 0 < high for _, low, high in map(study.paired_interval, noise)]
+    assert 0.91 < np.mean(held) < 0.98
+
+
+@pytest.fixture
+def few_scenes(monkeypatch):
+    """Each size of scene is traced anew."""
+    monkeypatch.setattr(recognition, "_VALIDATION", {"column-2": None})
+    monkeypatch.setattr(recognition, "_TEST", {"column-2": None, "column-4": 5})
+    monkeypatch.setattr(recognition, "_DRAWN", ("column-2",))
+
+
+def test_the_example_builds_the_librarys_network(tmp_path, monkeypatch):
+    def train(splits, out, network, **settings):
+        built.append(network)
+        return {"test": {}}
+
+    def described(model):
+        return json.loads(
+            model.to_json(),
+            object_hook=lambda d: {
+                k: v
+                for k, v in d.items()
+                if k not in ("name", "keras_history")
+                and "layers" not in k[1:]
+                and k != "shared_object_id"
+            },
+        )
+
+    built = []
+    monkeypatch.setattr("keras_caps.experiments.train_several_objects", train)
+    words = ["--data", write_idx(tmp_path), "--sharpness", 7, "--seed", 3]
+    monkeypatch.setattr(sys, "argv", ["example", *map(str, words)])
+    runpy.run_path(str(EXAMPLE))
+    keras.utils.set_random_seed(3)
+    own = several_objects_network((12, 12, 1), 3, sharpness=7)
+    assert described(built[0]) == described(own)
+    for ours, theirs in zip(own.get_weights(), built[0].get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_the_saved_model_gives_the_reported_scores(tmp_path, few_scenes):
+    def strokes(count, seed):
+        """A line across, down or aslant."""
+        kinds = np.zeros((3, 12, 12, 1), np.uint8)
+        kinds[0, 6, 2:10] = kinds[1, 2:10, 6] = kinds[2, range(2, 10), range(2, 10)] = 1
+        labels = np.arange(count) % 3
+        ink = np.random.default_rng(seed).integers(
+            150, 255, (count, 12, 12, 1), "uint8"
+        )
+        return kinds[labels] * ink, labels
+
+    splits = {"train": strokes(960, 0), "validation": strokes(60, 1)}
+    splits["test"] = strokes(60, 2)
+    metrics = train_several_objects(splits, tmp_path, epochs=2, batch_size=16)
+    assert list(metrics["test"]) == ["column-2"]  # there are only three classes
+    images, present = make_scenes("column-2", *splits["test"], 3, None)
+    found = keras.saving.load_model(tmp_path / "model.keras").predict(images, verbose=0)
+    right = ((found >= 0.5) == present).all(axis=1)
+    assert right.mean() == metrics["test"]["column-2"]["not_given"] > 0.9
+    assert (tmp_path / "objects.png").stat().st_size
+
+
+def test_the_picture_has_a_panel_for_each_class_found():
+    model = several_objects_network((8, 8, 1), 3, most_objects=2)
+    model.layers[-1].calibration.assign([0, 0, 0, 0, 3])
+    image = np.random.default_rng(0).random((16, 8, 1)) * 255
+    figure = plot_objects(model, [image], names=["$a", "b", "c"])
+    found = np.flatnonzero(model.predict(image[None], verbose=0))
+    titles = {f"{['$a', 'b', 'c'][label]}: 0.95" for label in found}
+    assert {axes.get_title() for axes in figure.axes} == {"image", *titles}
+    with pytest.raises(ValueError, match="rows, columns, channels"):
+        plot_objects(model, image)
+
+
+@pytest.mark.parametrize(
+    "change, options, message",
+    [
+        (lambda x, y: (x / 255, y), {}, "uint8 images"),
+        (lambda x, y: (x, 0 * y), {}, "two classes"),
+        (lambda x, y: (x, y), {"head": "mean"}, "`head` must be one of"),
+    ],
+)
+def test_bad_input_is_refused_before_training(change, options, message, tmp_path):
+    splits = bar_splits()
+    splits["test"] = change(*splits["test"])
+    with pytest.raises(InputError, match=message):
+        train_several_objects(splits, tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_study_tunes_without_test_images_and_pairs_the_scenes(
+    tmp_path, monkeypatch, capsys
+):
+    def run(splits, out, settings, *, test, **_):
+        runs.append((test, settings))
+        out.mkdir(parents=True, exist_ok=True)
+        right = np.arange(10) < (8 if settings["head"] == "spectral" else 5)
+        np.savez(out / "answers.npz", **{"column-2": np.tile(right, (4, 1))})
+        score = (settings["loss"] == "bce") + settings["sharpness"]
+        return {"validation": {"column-2": dict.fromkeys(scores.MEASURES, score)}}
+
+    runs, out = [], tmp_path / "out"
+    monkeypatch.setattr(study, "run_several_objects", run)
+    words = ["several-objects-study", "--data", str(write_idx(tmp_path))]
+    words += ["--out", str(out), "--heads", "spectral", "max"]
+    main([*words, "--parts", "tuning", "table", "--seed", "5"])
+    assert [test for test, _ in runs] == [False] * 8 + [True] * 6
+    assert [(s["seed"], s["loss"], s["sharpness"]) for _, s in runs[-3:]] == [
+        (seed, "bce", 2.5) for seed in (5, 6, 7)
+    ]
+    row = pd.read_csv(out / "table.csv").iloc[1]
+    assert (row["head"], row.right, row.lead) == ("max", 0.5, 0.3)
+    assert row.lead_from < 0.3 < row.lead_to
+    assert "80.0%" in capsys.readouterr().out
+
+    (out / "table.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="not written by this study"):
+        main(words)
+    with pytest.raises(SystemExit, match="--tuning-epochs has no use"):
+        main([*words, "--tuning-epochs", "2"])
