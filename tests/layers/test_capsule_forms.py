@@ -146,3 +146,13 @@ def test_which_windows_a_mask_leaves(options, expected):
     mask = np.array([[1, 1, 1, 0, 1, 1, 0]], bool)
     activation = arrays(layer(np.zeros((1, 7, 3)), mask=mask))[1]
     assert_all_close(activation[0, :, 0], 0.5 * np.float32(expected))
+
+
+@pytest.mark.parametrize(
+    "squash, lengths",
+    [("rational", [25 / 26, 1e-10]), ("exponential", [1 - np.exp(-5), 1e-5])],
+)
+def test_vectors_are_squashed_exactly_even_when_short(squash, lengths):
+    layer = kc.CapsulesFromVectors(squash=squash)
+    _, found = arrays(layer(np.float32([[[3, 4], [0, 1e-5]]])))
+    np.testing.assert_allclose(found[0], lengths, rtol=1e-4)

@@ -83,6 +83,13 @@ def test_normalisation_in_training_counts_only_the_capsules_that_are_present():
     assert_all_close(layer.get_weights(), before, 0)
 
 
+def test_normalisation_does_not_take_a_nan_for_an_absent_capsule():
+    activation = ACTIVATION.copy()
+    activation[0, 0, 0] = np.nan
+    pose, activation = arrays(kc.CapsuleNormalization()((POSE, activation)))
+    assert np.isnan(activation[0, 0, 0]) and pose[0, 0, 0].all()
+
+
 def test_the_gradient_goes_through_the_batchs_statistics():
     layer, inputs = kc.CapsuleNormalization(), [POSE, ACTIVATION]
     layer.build(POSE.shape)

@@ -65,6 +65,27 @@ def test_the_other_published_forms_match_numpy(make):
     checks.assert_matches_oracle(Case(make, DENSE, np_layers.dense))
 
 
+@pytest.mark.parametrize("make", [cases.self_attention, cases.self_routing])
+def test_children_that_share_a_transform_layer_share_the_routings_weights(make):
+    layer = make(transform=kc.LinearTransform(3, 4, shared=True))
+    short = layer((POSE[:, :5], ACTIVATION[:, :5]))
+    assert_all_close(layer((POSE, ACTIVATION * (np.arange(12) < 5))), short)
+
+
+@pytest.mark.parametrize(
+    "cls, variance",
+    [
+        (kc.SelfAttentionRouting, 2 / (10 * 40 * 8)),
+        (kc.VariationalRouting, 2 / ((40 + 10) * 16)),
+        (kc.InvertedAttentionRouting, 10 / (40 * 8)),
+    ],
+)
+def test_matrices_start_with_the_published_variance(cls, variance):
+    layer = cls(10, 16)
+    layer.build((None, 40, 8))
+    assert layer.transform_layer.kernel.numpy().var() == pytest.approx(variance, 0.05)
+
+
 def test_mind_draws_anew_in_training_alone_and_its_interests_differ():
     layer, twin = mind(seed=1), mind(seed=1, kernel_initializer="identity")
     served = arrays(layer(POSE))

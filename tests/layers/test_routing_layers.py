@@ -63,17 +63,20 @@ def large_route_cases():
     uneven = cases.capsules(13, 4)  # the last block is padded
     for name in cases.WITH_PORTABLE:
         make = ROUTINGS[name]
+        # The first four cover JAX's loop over blocks, which is dear to compile.
+        is_dear = BACKEND == "jax" and name not in cases.WITH_KERNEL
+        marks = [pytest.mark.slow] * is_dear
         for transform in ("linear", "residual"):
             couplings = {} if name == "spectral" else {"return_couplings": True}
             case = Case(
                 of(make, transform=transform, **couplings), uneven, np_layers.dense
             )
-            yield pytest.param(case, id=f"{name}-{transform}")
+            yield pytest.param(case, id=f"{name}-{transform}", marks=marks)
         conv = wrapped(
             kc.ConvCapsule1D, of(make, transform="linear"), 2, padding="same"
         )
         case = Case(conv, cases.capsules(2, 2, 4), np_layers.convolution)
-        yield pytest.param(case, id=f"{name}-convolution")
+        yield pytest.param(case, id=f"{name}-convolution", marks=marks)
 
 
 @pytest.mark.parametrize("case", list(large_route_cases()))
@@ -335,6 +338,12 @@ def test_dynamic_convolutions_neither_fade_nor_saturate(size, iterations):
         routing = kc.DynamicRouting(4, 8, iterations=iterations)
         capsules = kc.ConvCapsule2D(routing, size, padding="same")(capsules)
         assert 0.2 < arrays(capsules[1])[0].mean() < 0.9
+
+
+@pytest.mark.parametrize("cls", [kc.SelfAttentionRouting, kc.InterestRouting])
+def test_the_other_routings_that_sum_coordinates_warn_too(cls):
+    with pytest.warns(UserWarning, match=f"{cls.__name__} sums them"):
+        kc.ClassCapsule(cls(10, 16)).build((None, 12, 12, 4, 8))
 
 
 def test_coordinates_that_would_saturate_dynamic_routing_are_told(recwarn):

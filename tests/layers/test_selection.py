@@ -149,9 +149,17 @@ def test_an_empty_batch_passes_the_wrappers_and_the_ops():
     assert arrays(kc.ops.dynamic_routing(np.ones((0, 3, 5, 4))))[0].shape == (0, 3, 4)
 
 
-@pytest.mark.parametrize("name", [*cases.ROUTINGS, "spectral-svd"])
-@pytest.mark.parametrize("path", ["auto", "portable"])
-@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def spoiled_cases():
+    for name in [*cases.ROUTINGS, "spectral-svd"]:
+        has_kernel = name in cases.WITH_KERNEL
+        for path in ["auto", "portable"][: 1 + has_kernel]:
+            for bad in np.inf, np.nan:
+                # JAX compiles each twice, and the contract has a NaN for every routing.
+                is_dear = BACKEND == "jax" and not (has_kernel and bad == np.inf)
+                yield pytest.param(name, path, bad, marks=[pytest.mark.slow] * is_dear)
+
+
+@pytest.mark.parametrize("name, path, bad", list(spoiled_cases()))
 def test_a_non_finite_vote_gives_nan_in_its_own_example_alone(name, path, bad):
     _, layer = CASES[name].model(compute_path=path)
     pose, activation = CASES[name].inputs(19)

@@ -64,6 +64,7 @@ def test_efficient_capsnet_has_the_published_weights():
     assert [size for size in sizes if size] == [*stem, 10_496, 20_480 + 160]
     assert (sum(sizes), model.count_params()) == (161_824, 161_824 + 576)
     assert isinstance(model.get_layer("class_capsules"), kc.SelfAttentionRouting)
+    assert [x.squash for x in model.layers if hasattr(x, "squash")] == ["exponential"]
 
 
 def test_the_plain_network_is_as_large_as_the_capsule_network():
