@@ -24,6 +24,8 @@ nav:
       - physionet2012.md
       - file-forms.md
       - your-own-data.md
+      - events-and-labels.md
+      - reports.md
   - Experiments:
       - phenotyping.md
       - phenotyping-results.md
