@@ -45,3 +45,14 @@ def private_folders(tmp_path_factory):
         patch.setenv("KERAS_CAPS_CACHE", str(CACHE))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield
+
+
+@pytest.fixture(scope="module")
+def few_trees():
+    """Cuts a report's gradient-boosted trees down to what a toy cohort needs."""
+    baselines = "keras_caps.experiments.clinical.baselines"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(f"{baselines}._LEAVES", (4,))
+        patch.setattr(f"{baselines}._TREES_AT_ONCE", 30)
+        patch.setattr(f"{baselines}._MOST_TREES", 30)
+        yield

@@ -79,7 +79,10 @@ def decoded(scores: Any, outputs: Mapping[str, Any]) -> Any:
             columns[i] = share / total
     for scale in outputs["numbers"]:
         ranks, values = (np.array(scale[k], "float32") for k in ("ranks", "values"))
-        covered = (columns[scale["column"]][:, None] - ranks[:-1]) / np.diff(ranks)
-        rise = ops.sum(ops.clip(covered, 0, 1) * np.diff(values), axis=1)
+        starts, widths, rises = map(
+            ops.convert_to_tensor, (ranks[:-1], np.diff(ranks), np.diff(values))
+        )
+        covered = (columns[scale["column"]][:, None] - starts) / widths
+        rise = ops.sum(ops.clip(covered, 0, 1) * rises, axis=1)
         columns[scale["column"]] = rise + float(values[0])
     return ops.stack(columns, axis=1)

@@ -20,13 +20,15 @@ from keras_caps.experiments import (
     predict_labels,
     train_phenotyping,
 )
-from keras_caps.experiments.clinical import baselines, held_out
+from keras_caps.experiments.clinical import held_out
 from keras_caps.tuning import PhenotypingHyperModel
 from keras_caps_cli.main import main
 from tests.experiments.test_meds import write_folder
 from tests.planted_stays import planted_tables
-from tests.toy_stays import ODD_LABEL, SMALL
+from tests.toy_stays import ODD_LABEL, SMALL, toy_tables
 
+pytestmark = pytest.mark.usefixtures("few_trees")
+STORED = Path(__file__).parents[1] / "stored" / "runs"
 NETWORK = ["--steps=12", "--filters=8", "--features=32", "--capsule-dim=4"]
 NETWORK += ["--epochs=12", "--learning-rate=0.01", "--batch-size=32"]
 CLASSES = ["next=home", "next=nursing", "next=rehab"]
@@ -54,15 +56,6 @@ def assert_holds_no_stay(folder):
         *folder.glob("*.html"),
     ]:
         assert not re.search(r"stay-\d|patient-\d", path.read_text("utf-8")), path
-
-
-@pytest.fixture(scope="module", autouse=True)
-def few_trees():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baselines, "_LEAVES", (4,))
-        patch.setattr(baselines, "_TREES_AT_ONCE", 30)
-        patch.setattr(baselines, "_MOST_TREES", 30)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +161,52 @@ def test_another_site_is_scored_and_recalibrated(run, model, away, tmp_path, cap
     assert copy["death"].mean() == pytest.approx(died.mean(), abs=0.01)
     np.testing.assert_allclose(copy["days"], known["days"], rtol=1e-4)
     np.testing.assert_allclose(copy[CLASSES].sum(axis=1), 1, rtol=1e-5)
+
+
+def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_path):
+    events, labels = (table[table["id"] < "stay-1-0100"] for table in away)
+    events = events.replace({"value": {"west": "south"}})
+    with pytest.warns(UserWarning) as caught:
+        found = evaluate_model(model, events, labels.drop(columns="days"), tmp_path)
+    assert [str(warning.message)[:21] for warning in caught] == [
+        *("The labels lack 'days", "Left out 'ward=south'")
+    ]
+    assert found.metrics["test"]["numbers"]["days"]["mae"] is None
+    assert "days" not in str(found) and "ward=west" in found.metrics["shifted"]
+    with pytest.raises(InputError, match="'away' is none of 'home', 'nursing'"):
+        evaluate_model(model, away[0], away[1].assign(next="away"), tmp_path / "more")
+
+
+def test_a_model_of_version_0_1_is_evaluated_and_explained(tmp_path):
+    old = keras.saving.load_model(STORED / "finished/model.keras")
+    events, labels = toy_tables(80)
+    events.loc[events["variable"] == "map", "value"] += 15
+    found = evaluate_model(old, events, labels, tmp_path / "a", recalibrate=True)
+    assert found.metrics["shifted"] == ["map"]
+    assert "trained on simulated stays" in str(found)
+    risks = predict_labels(found.model, events)["fever"]
+    assert risks.mean() == pytest.approx(labels["fever"].mean(), abs=0.01)
+    why = explain_model(old, events, tmp_path / "b", stay="stay-0003")
+    change = predict_labels(old, events)["fever"]["stay-0003"] - why.reference
+    assert why.effects["effect"].sum() == pytest.approx(change, abs=1e-5)
+
+
+def test_a_stored_model_of_classes_and_numbers_predicts_as_it_did():
+    events, _ = planted_tables(5, seed=3)
+    found = predict_labels(STORED / "kinds.keras", events)
+    np.testing.assert_allclose(found, np.load(STORED / "kinds.npy"), rtol=1e-4)
+
+
+def test_arrays_get_a_report_too(tmp_path):
+    series = np.random.default_rng(0).normal(size=(200, 3, 2))
+    days = np.exp(series[:, -1, 0])
+    options = {"label_names": ["days"], "kinds": {"days": "number"}}
+    cohort = Cohort.from_arrays(series, days, **options)
+    result = train_phenotyping(cohort, tmp_path, model="logistic", steps=3, report=True)
+    assert result.metrics["test"]["numbers"]["days"]["spearman"] > 0.95
+    assert "does not say which values" in (tmp_path / "report.html").read_text("utf-8")
+    del result.metrics["intervals"]
+    assert re.search(r"days: mean abs. error 0.\d+, baseline", str(result))
 
 
 def test_a_tiny_cohort_gets_no_figure_of_its_few_stays(model, tmp_path):

@@ -187,6 +187,7 @@ def test_what_is_left_out_is_counted(read):
         "Events without a value": 1,
     }
     assert len(caught) == 4
+    assert "with no other" not in str(caught[0].message)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ class EventTable:
         self.has_values = np.empty(0, bool)
         self._static: dict[tuple[int, int], float] = {}
         self._timed: collections.Counter[int] = collections.Counter()
-        self._has_any_value = False
+        # Stays with a value, whether or not it passes the sieve; variables that do.
+        self._valued: set[int] = set()
         self._used: set[int] = set()
         self._category_places: dict[int, str] = {}
 
@@ -170,7 +171,7 @@ class EventTable:
         if self.form == "hours" and "timed" in places:
             self._object_to_dates_as_numbers(places["timed"])
         self._warn_of_lost_times()
-        if not self._has_any_value:
+        if not self._valued:
             raise InputError("The events table has no values.")
         if self.without_value:
             self._warn_of_left_out(self.without_value, places["skipped"])
@@ -211,7 +212,8 @@ class EventTable:
                 )
         events = Events(stay, times.values, variable, value)
         self._refuse_rounded_ids(checked, events, kept, place)
-        self._has_any_value |= len(kept) > 0
+        if is_survey:
+            self._valued.update(pd.unique(stay).tolist())
         if self.sieve and not (ok := self.sieve.passes(events, count=is_survey)).all():
             events, kept = Events(*(column[ok] for column in events)), kept[ok]
         return events, kept, skipped
@@ -324,7 +326,7 @@ class EventTable:
 
     def _warn_of_left_out(self, rows: int, place: str) -> None:
         message = f"{place}: no value. Left out {rows:,} such row(s)"
-        is_lost = ~self.has_values
+        is_lost = ~np.isin(np.arange(len(self.has_values)), list(self._valued))
         if self.sieve:
             is_lost &= self.sieve.wants(np.arange(len(is_lost)))
         if lost := sorted(itertools.compress(self.stays.of_name, is_lost)):
