@@ -16,6 +16,7 @@ from keras_caps.settings import (
     PHENOTYPING,
     STUDY_MODELS,
 )
+from keras_caps_cli import own_tables
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_float, positive_int
 from keras_caps_cli.setting_flags import add_setting_flags, given
@@ -66,14 +67,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{meaning} (default: %(default)s)",
         )
+    own_tables.add_threshold_flag(group)
     add_cohort_flags(parser)
+    own_tables.add_table_flags(parser)
     add_run_flags(parser, out="runs/phenotyping-study")
     add_setting_flags(parser, PHENOTYPING, _SET_BY_THE_STUDY)
 
 
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `study_phenotyping` that the flags stand for."""
-    own = ("models", "sweep_rates", "hard_cases", *_COUNTS, "overwrite")
+    own = ("models", "sweep_rates", "hard_cases", *_COUNTS, "threshold", "overwrite")
     shared = given(flags, PHENOTYPING, _SET_BY_THE_STUDY) | preset(flags)
     return shared | {name: getattr(flags, name) for name in own}
 

@@ -19,6 +19,7 @@ from keras_caps_cli.main import job_parser, main
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort, toy_tables
 from tfds_builders import mimic3_phenotyping
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 
@@ -73,7 +74,7 @@ def test_small_study_of_simulated_stays_and_its_model_on_new_ones(tmp_path, caps
     assert "The stays are simulated" in capsys.readouterr().out
     page = (tmp_path / "study/report.html").read_text("utf-8")
     assert "These stays are simulated" in page
-    assert page.count("<img") == 4
+    assert page.partition("<h2>The paper")[2].count("<img") == 4
     scores = pd.read_csv(tmp_path / "study/scores.csv")
     assert len(scores) == 3 * (2 + 25) * 3
     run = tmp_path / "study/spectral-seed0"

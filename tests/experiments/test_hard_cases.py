@@ -11,6 +11,7 @@ from keras_caps.experiments.clinical.study import plan
 from keras_caps.experiments.clinical.study.runs import Run
 from tests.toy_stays import SMALL, toy_cohort
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 BOTH = ["combinations", "tenth"]
 SKILL = {"spectral": 1, "conv": 0, "logistic": 0.1, "tenth-logistic": 5}
 

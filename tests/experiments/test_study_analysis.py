@@ -7,12 +7,14 @@ import pandas as pd
 import pytest
 from sklearn import metrics
 
-from keras_caps.experiments import InputError, study_phenotyping
+from keras_caps.experiments import Cohort, InputError, study_phenotyping
 from keras_caps.experiments.clinical.study import plan, runs
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.runs.errors import Diverged
+from tests.planted_stays import planted_tables
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort
 
+pytestmark = pytest.mark.usefixtures("few_trees")
 # How far each model's logits lean towards the truth, by its last epoch.
 SKILL = {"spectral": 1.5, "em": 0.1, "gru": 6.0, "no-skip": 1.5}
 
@@ -110,7 +112,9 @@ def test_tables_hold_means_over_seeds(cohort, study):
 
 def test_report_stands_alone_and_keeps_text_as_text(study):
     page = (study[0] / "report.html").read_text("utf-8")
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 4
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 6
+    sections = re.findall("<h2>(.*)</h2>", page)
+    assert sections[0] == "Who is in the cohort" and "claims" in sections[-2]
     assert "<b>" not in page and "<i>" not in page
     assert "&lt;b&gt;$\\nope$" in page
     assert "These stays are simulated" in page
@@ -122,6 +126,24 @@ def test_nothing_describes_a_single_stay(study):
         assert "stay-0" not in path.read_text("utf-8")
     assert pd.read_csv(study[0] / "subgroups.csv")["stays"].min() >= 10
     assert pd.read_csv(study[0] / "reliability.csv")["cases"].min() >= 10
+
+
+def test_a_subgroup_needs_ten_cases_and_ten_others(cohort, study):
+    found = pd.read_csv(study[0] / "subgroups.csv")
+    scored = set(zip(found["group"], found["target"], strict=True))
+    sex = np.array([stay[0, 2] for stay in cohort.test.series])
+    for group, labels in (
+        ("Female", cohort.test.labels[sex == 0]),
+        ("Male", cohort.test.labels[sex == 1]),
+    ):
+        assert 0 < labels[:, 1].sum() < 10 or 0 < (1 - labels[:, 1]).sum() < 10
+        assert (group, f"'{ODD_LABEL}") not in scored
+        assert (group, "Micro average") in scored
+
+
+def test_a_number_is_refused_before_any_run(tmp_path):
+    with pytest.raises(InputError, match="'days' is a number.*days=ignore"):
+        study_phenotyping(Cohort.from_table(*planted_tables(20)), tmp_path)
 
 
 def test_study_resumes_run_by_run_and_outlives_a_diverged_run(tmp_path, monkeypatch):

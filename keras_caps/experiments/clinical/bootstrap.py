@@ -23,6 +23,11 @@ def draw_counts(stays: int, resamples: int, seed: int = 0) -> np.ndarray:
     return counts
 
 
+def draw_patients(patients: np.ndarray, resamples: int) -> np.ndarray:
+    """`draw_counts` of stays, by drawing their `patients`, which count from 0."""
+    return draw_counts(patients.max() + 1, resamples)[patients]
+
+
 def ranking_scores(
     labels: np.ndarray, scores: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:

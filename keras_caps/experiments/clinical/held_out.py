@@ -22,7 +22,7 @@ from keras_caps.experiments.clinical.cohort import SPLITS, Cohort, Split
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.report import description, markup, page
-from keras_caps.experiments.clinical.report.assessment import Assessment
+from keras_caps.experiments.clinical.report.assessment import RESAMPLES, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.clinical.windows import pick
 from keras_caps.experiments.runs.errors import InputError
@@ -50,13 +50,14 @@ def report_test_split(
     found: np.ndarray,
     threshold: float | None,
     *,
+    resamples: int = RESAMPLES,
     note: str = "",
     further: Iterable[str] = (),
 ) -> dict[str, Any]:
     sample = Sample.of(data.cohort)
     rows = np.flatnonzero(sample.stays["split"] == "test")
     assessment = Assessment(
-        sample, rows, beside_baselines(data, model, found), threshold
+        sample, rows, beside_baselines(data, model, found), threshold, resamples
     )
     how = "was trained on the training split, and is scored on the test split."
     if "patient" in sample.stays:

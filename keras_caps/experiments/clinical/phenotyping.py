@@ -22,7 +22,6 @@ from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.report import page, score_lines
 from keras_caps.experiments.clinical.report.assessment import check_threshold
-from keras_caps.experiments.clinical.report.sample import SIMULATED as SIMULATED
 from keras_caps.experiments.clinical.risks import (
     recalibrate,
     risks_of,

@@ -21,6 +21,10 @@ def patient_numbers(stays: pd.DataFrame) -> np.ndarray:
     return pd.factorize(stays["patient"], sort=True)[0]
 
 
+def patients_in(stays: pd.DataFrame, split: str) -> np.ndarray:
+    return patient_numbers(stays[stays["split"] == split])
+
+
 def split_of(stays: pd.DataFrame, seed: int) -> np.ndarray:
     """Each stay's split: that of the column `split`, or else 70 to 15 to 15."""
     patients = patient_numbers(stays)

@@ -38,6 +38,7 @@ class Assessment:
         predictions: Theirs, by model. The first is the model that the report is on.
         threshold: The risk from which a stay counts as flagged; by default, each
             label's frequency.
+        resamples: The number of bootstrap samples.
     """
 
     def __init__(
@@ -46,14 +47,15 @@ class Assessment:
         rows: np.ndarray,
         predictions: Mapping[str, np.ndarray],
         threshold: float | None = None,
+        resamples: int = RESAMPLES,
     ) -> None:
         self.sample, self.rows, self.predictions = sample, rows, predictions
         self.model, self.threshold = next(iter(predictions)), threshold
         self.labels, self.kinds = sample.labels[rows], sample.kinds
         self.known = self.kinds.is_known(self.labels)
         self.patients = splitting.patient_numbers(sample.stays.iloc[rows])
-        drawn = bootstrap.draw_counts(self.patients.max() + 1, RESAMPLES)
-        self._counts = drawn[self.patients]
+        self.resamples = resamples
+        self._counts = bootstrap.draw_patients(self.patients, resamples)
 
     def with_predictions(self, predictions: Mapping[str, np.ndarray]) -> Self:
         other = copy.copy(self)

@@ -17,7 +17,7 @@ _LOOKS = (
     ("#009E73", "^", "-."),
     ("#CC79A7", "D", (0, (5, 1, 1, 1, 1, 1))),
 )
-STYLE: dict[Any, Any] = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A label may hold dollar signs.
     "text.usetex": False,
     "font.size": 10,
@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
 
 
 def as_png(draw: Callable[[], Figure], data: str, simulated: bool) -> bytes:
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(_STYLE):
         figure, image = draw(), io.BytesIO()
         # A figure may be passed on without its report.
         is_unsaid = simulated and "simulated" not in data

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.report import description, figures, markup
-from keras_caps.experiments.clinical.report.assessment import RESAMPLES, Assessment
+from keras_caps.experiments.clinical.report.assessment import Assessment
 from keras_caps.experiments.clinical.report.description import number
 from keras_caps.experiments.clinical.report.markup import table, text
 from keras_caps.experiments.clinical.report.sample import (
@@ -184,9 +184,9 @@ def _scores(assessment: Assessment, tables: Tables) -> Iterator[str]:
     yield text("Scores", "h2")
     yield text(
         f"On {len(assessment.rows):,} stays. In brackets is the 95% percentile "
-        f"interval from {RESAMPLES:,} bootstrap samples of the {unit}. It does not "
-        "cover the luck of training, and is not corrected for multiple comparisons. "
-        "For the Brier score and the errors, lower is better."
+        f"interval from {assessment.resamples:,} bootstrap samples of the {unit}. It "
+        "does not cover the luck of training, and is not corrected for multiple "
+        "comparisons. For the Brier score and the errors, lower is better."
         + " The data names no patients, so stays are taken as independent."
         * (unit == "stays")
     )

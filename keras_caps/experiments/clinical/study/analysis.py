@@ -11,7 +11,9 @@ import pandas as pd
 from keras_caps.experiments.clinical import bootstrap, pose_analysis, scores
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
+from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
 from keras_caps.experiments.clinical.risks import predicted_over_observed
+from keras_caps.experiments.clinical.splitting import patients_in
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.clinical.windows import last_windows
 from keras_caps.experiments.runs.errors import InputError
@@ -22,18 +24,15 @@ TABLES = (
     "scores", "differences", "runs", "curves", "sweep", "reliability", "subgroups",
     "calibration", "pose_shares", "pose_correlations",
 )  # fmt: skip
-# Scores of a smaller group of stays would come close to describing single patients.
-SMALLEST_GROUP = 10
-_AGE_BANDS = {
-    "under 45": (0, 45),
-    "45 to 64": (45, 65),
-    "65 to 79": (65, 80),
-    "80 and over": (80, np.inf),
-}
 _INTERVAL = ["value", "low", "high"]
 
 
-def check_label_names(cohort: Cohort) -> None:
+def check_labels(cohort: Cohort) -> None:
+    if numbers := [cohort.label_names[i] for i in cohort.kinds.numbers]:
+        raise InputError(
+            f"The paper's claims are about risks, and {numbers[0]!r} is a number. "
+            f"Leave it out (--kinds {numbers[0]}=ignore), or use the job phenotyping."
+        )
     if taken := [name for name in cohort.label_names if name in scores.AVERAGES]:
         raise InputError(
             f"The report has a row {taken[0]!r} of its own. Rename that label."
@@ -66,7 +65,8 @@ class Analysis:
         self.targets = [*scores.AVERAGES, *cohort.label_names]
         self._labels = labels = cohort.test.labels
         self._weights = label_weights(cohort, settings["primary_weight"])
-        self._counts = counts = bootstrap.draw_counts(len(labels), resamples)
+        self._patients = patients_in(cohort.stays, "test")
+        self._counts = counts = bootstrap.draw_patients(self._patients, resamples)
 
         # By model: [seeds, targets, metrics, resamples], then without the seeds.
         self._by_seed = {
@@ -83,7 +83,9 @@ class Analysis:
         ]
         # By model and rate: the validation loss, [resamples].
         held = cohort.validation.labels
-        held_counts = bootstrap.draw_counts(len(held), resamples)
+        held_counts = bootstrap.draw_patients(
+            patients_in(cohort.stays, "validation"), resamples
+        )
         self.swept_loss = {
             (arm, rate): over_seeds(
                 arm, [self._loss(held, run.final, held_counts) for run in runs]
@@ -242,15 +244,20 @@ class Analysis:
         return pd.DataFrame(rows, columns=columns)
 
     def subgroups(self) -> pd.DataFrame:
-        rows = []
+        """Those in which enough patients have the target, and enough do not."""
+        rows, is_test = [], (self.cohort.stays["split"] == "test").to_numpy()
+        groups = {k: g[is_test] for k, g in Sample.of(self.cohort).groups().items()}
         for (group, members), (target, column), (arm, runs) in itertools.product(
-            _groups(self.cohort).items(),
+            groups.items(),
             headline_targets(self.cohort).items(),
             self.trained.items(),
         ):
-            if members.sum() < SMALLEST_GROUP:
-                continue
             labels, counts = self._labels[members][:, column], self._counts[members]
+            sides = (
+                self._patients[members][np.nonzero(labels == y)[0]] for y in (0, 1)
+            )
+            if min(len(set(side)) for side in sides) < SMALLEST_GROUP:
+                continue
             found = [
                 scores.metrics_of(labels, run.final[members][:, column], counts)
                 for run in runs
@@ -314,21 +321,3 @@ def _diverged(run: Run) -> bool:
 def over_seeds(arm: str, values: Any) -> np.ndarray:
     # Each model draws its seeds on its own, whichever others are in the study.
     return bootstrap.mean_over_seeds(np.asarray(values), zlib.crc32(arm.encode()))
-
-
-def _groups(cohort: Cohort) -> dict[str, np.ndarray]:
-    """Which test stays are in each age band and of each sex."""
-    mask_of = dict(cohort.continuous.values())
-
-    last = last_windows(cohort.test.series, 1, list(mask_of.items()))[:, 0]
-    known = {}
-    for name, channel in cohort.demographics.items():
-        is_known = last[:, mask_of[channel]] > 0 if channel in mask_of else last.any(1)
-        known[name] = np.where(is_known, last[:, channel], np.nan)
-    groups = {}
-    if "age" in known:
-        for band, (low, high) in _AGE_BANDS.items():
-            groups[f"Age {band}"] = (known["age"] >= low) & (known["age"] < high)
-    if "sex" in known:
-        groups |= {"Female": known["sex"] == 0, "Male": known["sex"] == 1}
-    return groups

@@ -1,14 +1,14 @@
 """The study's figures, drawn from its tables alone."""
 
-import io
+import functools
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.report.figures import as_png, short
 from keras_caps.models.summaries import SUMMARIES
 
 # Okabe and Ito's colours, with a marker each for those who print in grey.
@@ -23,38 +23,23 @@ _LOOKS = {
     "dynamic": ("#E69F00", "<"),
     "agglomerative": ("#8C6D31", ">"),
 }
-_STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # A label may hold dollar signs.
-    "text.usetex": False,
-    "font.size": 10,
-    "lines.markersize": 4,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-}
 
 
 def draw_all(tables: dict[str, pd.DataFrame], cohort: Cohort) -> dict[str, bytes]:
     """Each figure that has data, by name, as PNG."""
-    drawings = {
+    drawings: dict[str, tuple[str, Any]] = {
         "convergence": ("curves", _convergence),
         "sweep": ("sweep", _sweep),
         "reliability": ("reliability", _reliability),
         "poses": ("pose_correlations", lambda t: _poses(t, cohort.primary_label)),
     }
-    is_unsaid = cohort.simulated and "simulated" not in cohort.name
-    images = {}
-    with matplotlib.rc_context(_STYLE):
-        for name, (source, draw) in drawings.items():
-            if not tables[source].empty:
-                figure, image = draw(tables[source]), io.BytesIO()
-                # A figure may be passed on without its report.
-                note = f"Data: {cohort.name}{' (simulated)' if is_unsaid else ''}"
-                figure.suptitle(note, x=0.005, ha="left", fontsize=9, color="#555")
-                figure.savefig(image, format="png", dpi=130)
-                images[name] = image.getvalue()
-    return images
+    return {
+        name: as_png(
+            functools.partial(draw, tables[source]), cohort.name, cohort.simulated
+        )
+        for name, (source, draw) in drawings.items()
+        if not tables[source].empty
+    }
 
 
 def _line(axes: Any, model: Any, x: Any, y: Any, band: Any = None) -> None:
@@ -110,7 +95,7 @@ def _reliability(reliability: pd.DataFrame) -> Figure:
         axes.plot([0, top], [0, top], color="#777", linestyle=":")
         for model, bins in rows.groupby("model", sort=False):
             _line(axes, model, bins["predicted"], bins["observed"])
-        axes.set(title=_short(target), xlabel="Predicted risk", ylabel="Observed share")
+        axes.set(title=short(target), xlabel="Predicted risk", ylabel="Observed share")
     panels[0].legend()
     return figure
 
@@ -141,20 +126,13 @@ def _poses(table: pd.DataFrame, primary_label: str | None) -> Figure:
         figure.colorbar(image, axes.inset_axes((1.01, 0, 0.015, 1)), label=label)
 
     heat_map(upper, cells, "Spearman", cmap="RdBu_r", vmin=-limit, vmax=limit)
-    upper.set(
-        title=f"The capsule of {_short(capsules[shown])}", ylabel="Pose dimension"
-    )
+    upper.set(title=f"The capsule of {short(capsules[shown])}", ylabel="Pose dimension")
     upper.yaxis.get_major_locator().set_params(integer=True)
     heat_map(lower, 100 * share, "Significant, %", cmap="viridis", vmin=0, vmax=100)
     lower.set_title("Every output capsule")
-    lower.set_yticks(range(len(capsules)), map(_short, capsules), fontsize=8)
+    lower.set_yticks(range(len(capsules)), map(short, capsules), fontsize=8)
     centres = np.arange(len(variables)) + 0.5
     lower.set_xticks(
-        centres, map(_short, variables), rotation=60, ha="right", fontsize=8
+        centres, map(short, variables), rotation=60, ha="right", fontsize=8
     )
     return figure
-
-
-def _short(name: Any) -> str:
-    text = " ".join(str(name).split())
-    return text if len(text) <= 44 else f"{text[:43]}…"

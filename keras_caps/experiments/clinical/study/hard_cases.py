@@ -12,7 +12,9 @@ import pandas as pd
 
 from keras_caps.experiments.clinical import bootstrap, scores
 from keras_caps.experiments.clinical.cohort import Cohort, Split
-from keras_caps.experiments.clinical.study.analysis import SMALLEST_GROUP, over_seeds
+from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP
+from keras_caps.experiments.clinical.splitting import patients_in
+from keras_caps.experiments.clinical.study.analysis import over_seeds
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.clinical.windows import pick
 from keras_caps.experiments.runs.errors import InputError
@@ -71,7 +73,7 @@ def table(
 ) -> pd.DataFrame:
     """Each model's scores, and the paired `lead` of spectral capsules over it."""
     targets = [*scores.AVERAGES, *cohort.label_names]
-    counts = bootstrap.draw_counts(len(cohort.test.labels), resamples)
+    counts = bootstrap.draw_patients(patients_in(cohort.stays, "test"), resamples)
     rows = []
     for case, by_arm in trained.items():
         labels = scored_labels(cohort, case)

@@ -11,21 +11,24 @@ import pandas as pd
 
 from keras_caps.experiments.clinical.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import as_read_in, as_set_in
+from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
+from keras_caps.experiments.clinical.held_out import report_test_split
 from keras_caps.experiments.clinical.phenotyping import (
     check_primary_weight,
     run_settings,
 )
 from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.report.assessment import check_threshold
+from keras_caps.experiments.clinical.report.page import OUTPUTS, REPORT
 from keras_caps.experiments.clinical.study import figures, report
 from keras_caps.experiments.clinical.study import hard_cases as hard
 from keras_caps.experiments.clinical.study.analysis import (
     TABLES,
     Analysis,
-    check_label_names,
+    check_labels,
 )
 from keras_caps.experiments.clinical.study.runs import Run, run_once
 from keras_caps.experiments.clinical.study.verdicts import verdicts
-from keras_caps.experiments.clinical.training_cohort import TrainingCohort
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
@@ -38,7 +41,6 @@ from keras_caps.settings import (
     STUDY_MODELS,
 )
 
-REPORT = "report.html"
 _DESIGN = "study.json"
 _SWEPT = ("spectral", "em")
 
@@ -55,11 +57,12 @@ def study_phenotyping(
     hard_cases: Sequence[str] = (),
     hard_seeds: int = 3,
     resamples: int = 1000,
+    threshold: float | None = None,
     overwrite: bool = False,
     verbose: bool = True,
     **settings: Any,
 ) -> Path:
-    """Tests the claims of the spectral capsule paper, and writes a report.
+    """Tests the claims of the spectral capsule paper, and reports on the cohort.
 
     Args:
         cohort: The data.
@@ -77,6 +80,7 @@ def study_phenotyping(
             scores those with several. `"tenth"` has a tenth of the stays.
         hard_seeds: Their number of seeds, at most `seeds`.
         resamples: The number of bootstrap samples.
+        threshold: The risk from which the report counts a stay as flagged.
         overwrite: Replace the study that is in `out`.
         verbose: Show progress on standard error.
         **settings: As for `train_phenotyping`, for all models alike, except for
@@ -94,7 +98,8 @@ def study_phenotyping(
         "resamples": resamples,
     }
     _check(models, counts, settings)
-    check_label_names(cohort)
+    check_labels(cohort)
+    check_threshold(threshold, has_risks=True)
     cohort = as_read_in(cohort, out, overwrite)
     models = [arm for arm in STUDY_MODELS if arm in models]
     if len(cohort.label_names) < 2 and "spread" in models:
@@ -138,7 +143,7 @@ def study_phenotyping(
     design = {"models": models, "sweep_rates": rates, "hard_cases": cases} | counts
     recorded = run_settings(cohort, base) | noted
     tables = (*TABLES, "verdicts", *["hard_cases"] * bool(cases))
-    outputs = (REPORT, _DESIGN, *(f"{name}.csv" for name in tables))
+    outputs = (*OUTPUTS, _DESIGN, *(f"{name}.csv" for name in tables))
     with RunFolder(
         out,
         recorded,
@@ -146,7 +151,7 @@ def study_phenotyping(
         overwrite=overwrite,
         defaults=PHENOTYPING.defaults(),
     ) as folder:
-        data = TrainingCohort(cohort, base["steps"])
+        data = EncodedCohort(cohort, base["steps"])
         runs: dict[str, list[Run]] = {}
         sweep: dict[tuple[str, float], list[Run]] = {}
         for number, (arm, rate, chosen) in enumerate(plan, start=1):
@@ -167,7 +172,8 @@ def study_phenotyping(
                 runs.setdefault(arm, []).append(run)
             else:
                 sweep.setdefault((arm, rate), []).append(run)
-        del data
+        # The hard cases need the memory that its encoded stays take.
+        data = EncodedCohort(cohort, data.steps) if cases else data
         tried_hard = {
             case: _run_hard_case(
                 cohort, case, models, base, hard_range, folder, verbose
@@ -177,7 +183,18 @@ def study_phenotyping(
         if verbose:
             print("\nResampling, and writing the report.", file=sys.stderr)
         analysis = Analysis(cohort, runs, sweep, base, resamples)
-        _write(analysis, hard.table(cohort, tried_hard, resamples), folder, design)
+        hard_scores = hard.table(cohort, tried_hard, resamples)
+        report_test_split(
+            folder,
+            data,
+            "spectral",
+            runs["spectral"][0].final,
+            threshold,
+            resamples=resamples,
+            note="It is the study's first seed. All seeds and models are compared at "
+            "the end, under the paper's claims.",
+            further=_write(analysis, hard_scores, folder, design),
+        )
     return folder.path / REPORT
 
 
@@ -197,7 +214,7 @@ def _run_hard_case(
     for seed in seeds:
         is_new_data = case == hard.TENTH or seed == seeds[0]
         if is_new_data:
-            data = TrainingCohort(hard.reduced(cohort, case, seed), base["steps"])
+            data = EncodedCohort(hard.reduced(cohort, case, seed), base["steps"])
         for arm in (arm for arm in runs if is_new_data or arm != "logistic"):
             name = f"{case}-{arm}-seed{seed}"
             if verbose:
@@ -233,7 +250,8 @@ def _write(
     hard_scores: pd.DataFrame,
     folder: RunFolder,
     design: dict[str, Any],
-) -> None:
+) -> list[str]:
+    """Writes the study's tables and figures, and gives its section of the report."""
     folder.write_json(_DESIGN, design)
     tables = {name: getattr(analysis, name)() for name in TABLES}
     tables["verdicts"] = verdicts(analysis, tables["pose_shares"], hard_scores)
@@ -246,6 +264,4 @@ def _write(
     for name, image in images.items():
         with folder.writing(f"{name}.png") as path:
             path.write_bytes(image)
-    page = report.page(analysis.cohort, tables, images, folder.settings | design)
-    with folder.writing(REPORT) as path:
-        path.write_text(page, "utf-8")
+    return report.claims(analysis.cohort, tables, images, folder.settings | design)
