@@ -88,6 +88,7 @@ class ObjectFinder(CapsuleLayer):
         self.head = head
         self.window = tuple(checks.positive_int("window", size) for size in window)
         self.most_objects = checks.positive_int("most_objects", most_objects)
+        self._training_calls = 0
 
     def build(self, input_shape: Any) -> None:
         if isinstance(self.head, ClassCapsule):
@@ -114,11 +115,14 @@ class ObjectFinder(CapsuleLayer):
         if isinstance(self.head, PositionPooling):
             return self.head(inputs)[0]
         # Training has no use for the couplings, which cost as much as the routing.
+        # Several devices' calls overlap, so only the last one puts them back.
+        self._training_calls += 1
         self.head.routing.return_couplings = False
         try:
             return self._wide(self.head(inputs, training=True)[1])
         finally:
-            self.head.routing.return_couplings = True
+            self._training_calls -= 1
+            self.head.routing.return_couplings = not self._training_calls
 
     def _examine(self, inputs: Any) -> Findings:
         inputs = keras.tree.map_structure(ops.convert_to_tensor, inputs)

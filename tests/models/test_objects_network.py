@@ -114,6 +114,23 @@ def test_training_is_one_pass_of_the_head():
     assert_all_close(trained, activation)
 
 
+def test_overlapping_training_calls_leave_the_couplings_as_they_were(monkeypatch):
+    """Under `MirroredStrategy`, one device's call waits in the middle for the next."""
+    finder = ObjectFinder(spectral_head(return_couplings=True), (3, 2))
+    routing, waiting = finder.head.routing, [capsules()]
+    make_parents = routing.make_parents
+
+    def interrupted(children, training):
+        results = make_parents(children, training)
+        if waiting:
+            finder(waiting.pop(), training=True)
+        return results
+
+    monkeypatch.setattr(routing, "make_parents", interrupted)
+    assert tuple(finder(capsules(), training=True).shape) == (3, 4)
+    assert routing.return_couplings is True and not waiting
+
+
 def test_what_the_finder_cannot_use_is_refused():
     with pytest.raises(ValueError, match="return_couplings=True"):
         ObjectFinder(spectral_head(), (3, 2))
