@@ -252,6 +252,14 @@ class RevisedTask(Task):
     def defaults(self, preset: str | None = None) -> dict[str, Any]:
         return {**super().defaults(preset), **self.revised.get(preset or "", {})}
 
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().complete(given)
+        if not values["skip"]:
+            # Alone, capsules need a high `eta` to reach a risk near 0.
+            first = self.first.complete(given)
+            values |= {name: first[name] for name in ("eta_start", "eta_end")}
+        return values
+
     def unused(self, given: Mapping[str, Any]) -> list[str]:
         # A script may give every model what were the defaults when it was written.
         return [n for n in super().unused(given) if n in self.first.unused(given)]

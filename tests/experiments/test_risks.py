@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from keras_caps.experiments import Cohort, predict_labels, train_phenotyping
+from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.clinical.risks import (
     predicted_over_observed,
     rare_frequencies,
@@ -50,3 +51,12 @@ def test_a_model_of_oversampled_stays_is_saved_with_the_true_level_of_risk(tmp_p
         predicted / row["positives"], 1e-4
     )
     assert f"{row['positives']:11}{predicted:11.0f}\n" in str(result)
+
+
+def test_without_the_skip_connection_eta_stays_high_enough_for_low_risks():
+    def etas(**given):
+        found = complete({"preset": "physionet2012"} | given)
+        return found["eta_start"], found["eta_end"]
+
+    assert [etas(), etas(skip=False)] == [(4, 4), (10, 20)]
+    assert etas(skip=False, eta_end=7) == (10, 7)

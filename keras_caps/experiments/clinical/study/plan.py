@@ -123,13 +123,14 @@ def study_phenotyping(
             "There is no use for hard_seeds without hard_cases.", stacklevel=2
         )
 
+    own = {m: as_set_in(settings | STUDY_MODELS[m], out, overwrite)[0] for m in models}
     # A run's arm, its learning rate if it is in the sweep, and its settings.
     plan: list[tuple[str, float | None, dict[str, Any]]] = []
     for repeat in range(seeds):
         seeded = base | {"seed": base["seed"] + repeat}
         # Logistic regression has one solution, whatever the seed.
         arms = [arm for arm in models if arm != "logistic" or repeat == 0]
-        plan += [(arm, None, seeded | STUDY_MODELS[arm]) for arm in arms]
+        plan += [(arm, None, own[arm] | {"seed": seeded["seed"]}) for arm in arms]
         for tried in rates if repeat < sweep_seeds else ():
             brief = complete(seeded | {"learning_rate": tried, "epochs": sweep_epochs})
             plan += [
