@@ -23,17 +23,19 @@ def seconds_of(step: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(steps: Mapping[str, Callable[[], Any]], seconds: float) -> dict:
+def interleaved(
+    steps: Mapping[str, Callable[[], Any]], seconds: float, turn_seconds: float = 0.05
+) -> dict:
     """Each step's median in ms, over at least three rounds that take turns.
 
-    A turn repeats a quick step for 50 ms, as training would. A shared machine has fast
-    and slow spells, so steps are compared within a round, and scaled to the median one.
+    A turn repeats a quick step, as training would. A shared machine has fast and slow
+    spells, so steps are compared within a round, and scaled to the median one.
     """
     samples: dict[str, list[float]] = {name: [] for name in steps}
     end, rounds = time.perf_counter() + seconds, 0
     while rounds < 3 or time.perf_counter() < end:
         for name, step in steps.items():
-            turn, turn_end = [], time.perf_counter() + 0.05
+            turn, turn_end = [], time.perf_counter() + turn_seconds
             while time.perf_counter() < turn_end:
                 turn.append(1000 * seconds_of(step))
             samples[name].append(float(np.median(turn)))
@@ -82,7 +84,7 @@ def race(case: Case, backward: bool, seconds: float) -> list[Row]:
             if not error < 1e-2:
                 raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
             rows[f"{contender} {mode}"] = row | {"contender": contender, "error": error}
-    for name, ms in interleaved(steps, seconds).items():
+    for name, ms in interleaved(steps, seconds, 0.05 if backward else 0.01).items():
         rows[name]["ms"] = ms
     for row in rows.values():
         row["default_ms"] = rows[f"{row['contender']} {MODES[0]}"]["ms"]

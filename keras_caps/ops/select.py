@@ -127,11 +127,14 @@ def _kernel_loses(
     children = math.prod(map(known, shape.children))
     if shape.child_dim and algorithm._kernel_loses(children, known(shape.dim)):
         return True
-    # One example has a kernel of its own. Only a graph's call to Python costs more than
-    # that saves, and only on the cheapest routings.
-    is_single = shape.batch == 1 and not (options.training or options.couplings)
-    if is_single and (shape.windows or not (algorithm.pools and backend.in_graph())):
-        return False
+    if shape.batch == 1 and not (options.training or options.couplings):
+        # It has a kernel of its own, but on the cheapest routings the call to Python
+        # from a graph, or with one transform from any compiled code, costs more.
+        is_shared = shape.child_dim and tensors[2].shape[0] == 1
+        is_traced = not backend.has_values(tensors[0])
+        is_dear = backend.in_graph() or (is_shared and is_traced)
+        if shape.windows or not (algorithm.pools and is_dear):
+            return False
     few = shape.is_few and algorithm.has_sound_reference
     return few and backend.wins_on_few(tensors[0], shape.is_large)
 

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 
@@ -67,6 +68,14 @@ def test_it_agrees_with_the_portable_path(name, kind, transform, parents):
     assert type(launch.call_args.args[0]).__name__ == "Single"
     routing.compute_path = "portable"
     assert_all_close(actual, layer(inputs), 1e-3)
+
+
+def test_plain_predict_takes_it():
+    layer, _, inputs = make(*QUICK[2])
+    given = [keras.Input(x.shape[1:]) for x in inputs]
+    with mock.patch.object(call, "launch", wraps=call.launch) as launch:
+        keras.Model(given, layer(given)).predict(inputs, verbose=0)
+    assert type(launch.call_args.args[0]).__name__ == "Single"
 
 
 def test_its_gradient_comes_from_routing_again():
