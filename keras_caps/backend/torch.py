@@ -33,10 +33,12 @@ def has_values(x: Tensor) -> bool:
 
 
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
+    # Some of Keras's ops narrow float64, so the two may differ.
+    dtype = torch.promote_types(a.dtype, b.dtype)
     # The switch is global, and the backward pass would not see it turned for a while.
     if on_accelerator() and torch.get_float32_matmul_precision() != "highest":
-        return product(a.double(), b.double()).to(a.dtype)
-    return product(a, b)
+        return product(a.double(), b.double()).to(dtype)
+    return product(a.to(dtype), b.to(dtype))
 
 
 def recomputed(function: Function) -> Function:

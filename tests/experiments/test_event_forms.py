@@ -1,7 +1,6 @@
 """The same events give the same stays, however they are typed, saved and ordered."""
 
 import datetime
-import functools
 import io
 import tracemalloc
 
@@ -14,18 +13,13 @@ from hypothesis import strategies as st
 from keras_caps.experiments import Cohort, InputError
 from keras_caps.experiments.clinical import table_stays
 from keras_caps.experiments.clinical.event_tables import EventTable
+from keras_caps.experiments.clinical.table_files import event_table
 from keras_caps.experiments.clinical.windows import last_windows
-from tfds_builders import DataError
 from tfds_builders.reading import delimited
-from tfds_builders.reading.events import event_parts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 HEADER = "id,time,variable,value"
 LABELS = pd.DataFrame({"id": range(4), "y": [0, 1, 0, 1]})
-
-
-def of_file(path):
-    return EventTable(functools.partial(event_parts, path), is_file=True)
 
 
 def stays_of(table, step=1.0, **options):
@@ -98,7 +92,7 @@ def test_every_form_of_the_events_gives_one_cohort(tmp_path, events, step, seed)
         frame.to_csv(tmp_path / "e.txt", sep=";", decimal=",")
         frame.to_parquet(tmp_path / "e.parquet")
         for name in ("e.csv", "e.txt", "e.parquet"):
-            found = stays_of(of_file(tmp_path / name), step / 3600)
+            found = stays_of(event_table(tmp_path / name), step / 3600)
             np.testing.assert_equal(found, expected)
         for read in (
             frame,
@@ -137,7 +131,7 @@ def read(request, tmp_path):
             frame.index = pd.RangeIndex(2, len(frame) + 2, name="line")
             return stays_of(EventTable.of_frame(frame))
         (tmp_path / "e.csv").write_text(text)
-        return stays_of(of_file(tmp_path / "e.csv"))
+        return stays_of(event_table(tmp_path / "e.csv"))
 
     return read
 
@@ -196,7 +190,7 @@ def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
     frame = pd.DataFrame({"id": [1.2e12] * 2, "time": None, "variable": ["a", "b"]})
     frame.assign(value=[3, None]).to_parquet(tmp_path / "e.parquet")
     with pytest.warns(UserWarning, match="row 2: no value"):
-        stays = stays_of(of_file(tmp_path / "e.parquet"))
+        stays = stays_of(event_table(tmp_path / "e.parquet"))
     np.testing.assert_equal(stays, {"1200000000000": [[3, 1]]})
 
 
@@ -225,7 +219,7 @@ def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
     ],
 )
 def test_what_is_unclear_is_refused_by_place(read, rows, message):
-    with pytest.raises((InputError, DataError), match=message):
+    with pytest.raises(InputError, match=message):
         read(rows)
 
 
@@ -248,15 +242,15 @@ def test_mixed_decimal_marks(tmp_path, monkeypatch, block_bytes, rows, message):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", block_bytes)
     lines = [HEADER.replace(",", ";"), *rows.split(" / ")]
     (tmp_path / "e.csv").write_text("\n".join(lines))
-    with pytest.raises(DataError, match=message):
-        stays_of(of_file(tmp_path / "e.csv"))
+    with pytest.raises(InputError, match=message):
+        stays_of(event_table(tmp_path / "e.csv"))
 
 
 def test_times_that_change_their_form_between_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 4)
     (tmp_path / "e.csv").write_text(f"{HEADER}\n1,0,t,37\n1,2024-01-01,t,37\n")
     with pytest.raises(InputError, match="line 3, .* from hours to timestamps"):
-        stays_of(of_file(tmp_path / "e.csv"))
+        stays_of(event_table(tmp_path / "e.csv"))
 
 
 def test_a_spreadsheets_day_numbers_are_not_taken_for_hours_in_silence(tmp_path):
@@ -264,7 +258,7 @@ def test_a_spreadsheets_day_numbers_are_not_taken_for_hours_in_silence(tmp_path)
     frame["value"] = 1
     frame.to_csv(tmp_path / "e.csv")
     with pytest.raises(InputError, match="line 2, column time: .*day numbers"):
-        stays_of(of_file(tmp_path / "e.csv"))
+        stays_of(event_table(tmp_path / "e.csv"))
     with pytest.warns(UserWarning, match="row 0 .*day numbers"):
         stays_of(EventTable.of_frame(frame))
 
@@ -282,7 +276,10 @@ def test_other_types_of_time(tmp_path, times):
     frame.to_parquet(tmp_path / "e.parquet")
     frame.to_csv(tmp_path / "e.csv")
     frames = frame, frame.astype(object), frame.astype("category")
-    for table in (*map(of_file, tmp_path.iterdir()), *map(EventTable.of_frame, frames)):
+    for table in (
+        *map(event_table, tmp_path.iterdir()),
+        *map(EventTable.of_frame, frames),
+    ):
         np.testing.assert_equal(stays_of(table, 24), {"1": [[1, 1], [1, 0], [2, 1]]})
 
 

@@ -146,9 +146,7 @@ def test_trains_when_compiled_by_itself(case, quick_torch_compile):
 POLICIES = ["mixed_float16", "mixed_bfloat16", "float64"]
 
 
-def allowing(policy, case):
-    if (BACKEND, policy) == ("torch", "float64") and case is CASES["kaggle"]:
-        pytest.xfail("Keras narrows one side of the product that folds shared votes")
+def allowing(policy):
     if BACKEND == "jax" and policy == "float64":
         import jax
 
@@ -159,7 +157,7 @@ def allowing(policy, case):
 @over()
 @pytest.mark.parametrize("policy", POLICIES)
 def test_outputs_and_weights_have_the_policys_dtypes(case, policy):
-    with allowing(policy, case):
+    with allowing(policy):
         layer = case.make(dtype=policy)
         layer(packed([keras.Input(shape) for shape in case.shapes]))
         call = functools.partial(layer, training=True)
@@ -189,7 +187,7 @@ def cases_and_policies():
 
 @pytest.mark.parametrize("name, policy", list(cases_and_policies()))
 def test_trains_in_other_precisions(name, policy):
-    with allowing(policy, CASES[name]):
+    with allowing(policy):
         checks.assert_trains(CASES[name], dtype=policy, compile_options=UNTRACED)
 
 

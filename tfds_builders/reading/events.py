@@ -1,4 +1,4 @@
-"""Streams a file of `id, time, variable, value` as data frames.
+"""Reads rows of `id, time, variable, value` as data frames.
 
 It settles only what depends on how the file was saved: the text's encoding, decimal
 commas, and the order of day and month. The cells' meaning is left to the caller.
@@ -6,8 +6,7 @@ commas, and the order of day and month. The cells' meaning is left to the caller
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,34 +15,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfds_builders.reading.dates import Dates
-from tfds_builders.reading.files import File, existing
 from tfds_builders.reading.rows import Rows
-from tfds_builders.reading.table import Table
 
 _TRUTH = pa.array(["false", "true"])
 _DAY_MICROSECONDS = 86_400_000_000
 
 
-def event_parts(path: Path) -> Iterator[tuple[pd.DataFrame, Callable[[int], str]]]:
-    """Gives some rows at a time, with what says where in the file one of them is."""
-    columns = ["id", "time", "variable", "value"]
-    table = Table(File(existing(path)), columns, one_decimal_mark=True)
-    return table.map(_part, lambda _: None)
-
-
-def _part(rows: Rows) -> tuple[pd.DataFrame, Callable[[int], str]]:
+def frame_of(rows: Rows) -> tuple[pd.DataFrame, Callable[[int], str]]:
+    """With what says where in the file one of the rows is."""
     value = _values(rows)
     columns = {
-        "id": _names(rows, "id"),
-        "time": _times(rows, ~np.isnan(value)),
-        "variable": _names(rows, "variable"),
+        "id": names_of(rows, "id"),
+        "time": times_of(rows, ~np.isnan(value)),
+        "variable": names_of(rows, "variable"),
         "value": value,
     }
     frame = pd.DataFrame(columns, copy=False)
     return frame, lambda row: f"{rows.file}, {rows.place_of(row)}"
 
 
-def _names(rows: Rows, column: str) -> Any:
+def names_of(rows: Rows, column: str) -> Any:
     if column == "id" and pa.types.is_floating(rows.stored(column).type):
         return rows.stored(column).to_pandas()  # As text, a long id looks rounded.
     names = rows.trimmed(column)
@@ -93,7 +84,7 @@ def _values(rows: Rows) -> np.ndarray:
     return values
 
 
-def _times(rows: Rows, has_value: np.ndarray) -> Any:
+def times_of(rows: Rows, has_value: np.ndarray) -> Any:
     cells = rows.stored("time")
     if not has_value.all():
         # The time of a row without a value need not be readable.

@@ -61,16 +61,16 @@ def _event_parts(path: Path) -> Iterator[Part]:
 
 def _part_with_categories(rows: Any) -> Part:
     from tfds_builders import DataError
-    from tfds_builders.reading.events import _part
+    from tfds_builders.reading.events import frame_of
 
     # Most tables hold only numbers, and need no search for words.
     with contextlib.suppress(DataError):
-        return _part(rows)
+        return frame_of(rows)
     text = rows.trimmed("value").to_pandas()
     is_word = text.isin(filter(event_columns.is_category, text.unique()))
     if pa.types.is_temporal(rows.stored("value").type) or not is_word.any():
-        return _part(rows)
-    frame, place = _part(_with(rows, "VALUE", pa.array(text.mask(is_word, "1"))))
+        return frame_of(rows)
+    frame, place = frame_of(_with(rows, "VALUE", pa.array(text.mask(is_word, "1"))))
     return frame.assign(value=frame["value"].astype(object).mask(is_word, text)), place
 
 
@@ -109,7 +109,7 @@ def label_frame(path: str | os.PathLike[str]) -> pd.DataFrame:
                 alone = dataclasses.replace(
                     rows, cells=pa.table({"ID": rows.stored(key)})
                 )
-                columns[key.lower()] = events._names(alone, "id")
+                columns[key.lower()] = events.names_of(alone, "id")
             elif key == "PREDICTIONTIME":
                 columns["prediction_time"] = _times(rows, "prediction_time")
             else:
@@ -129,7 +129,7 @@ def _times(rows: Any, column: str) -> Any:
         decimal_marks=lambda _: rows.decimal_marks(column),
     )
     try:
-        return events._times(alone, np.ones(len(rows), bool))
+        return events.times_of(alone, np.ones(len(rows), bool))
     except DataError as error:
         raise InputError(
             str(error).replace("column time", f"column {column}")

@@ -10,12 +10,14 @@ from keras_caps.ops.em.reference import EPSILON
 from keras_caps.ops.votes import Routed, Votes
 
 
-def _logits(values: Tensor, mean: Tensor, precision: Tensor, prior: Tensor) -> Tensor:
+def gaussian_logits(
+    values: Tensor, mean: Tensor, precision: Tensor, prior: Tensor
+) -> Tensor:
     """Log of activation times density, less a constant that the softmax ignores."""
     return prior - ops.sum(ops.square(values - mean) * precision, axis=2)
 
 
-def _step(votes: Votes, *inputs: Tensor) -> Tensors:
+def em_step(votes: Votes, *inputs: Tensor) -> Tensors:
     """An E-step, unless it is the first, and the M-step's sums over one block.
 
     It gives the weight, the weighted sum, and the scatter about the block's own
@@ -26,7 +28,7 @@ def _step(votes: Votes, *inputs: Tensor) -> Tensors:
     @ops.custom_gradient
     def step(values: Tensor, activation: Tensor, *gaussians: Tensor) -> tuple:
         if gaussians:
-            couplings = votes.couple(_logits(values, *gaussians))
+            couplings = votes.couple(gaussian_logits(values, *gaussians))
         else:
             couplings = votes.spread_evenly(ops.ones_like(activation))[:, None]
         share = (couplings * activation[:, None])[:, :, None]
@@ -67,11 +69,11 @@ def _split(moments: Tensor) -> Tensors:
 
 
 def _centre(weight: Tensor, total: Tensor) -> Tensor:
-    # `_merge` is exact about any point, so the point needs no gradient.
+    # `merged` is exact about any point, so the point needs no gradient.
     return ops.stop_gradient(total) / (ops.stop_gradient(weight) + EPSILON)
 
 
-def _merge(weights: Tensor, totals: Tensor, scatters: Tensor) -> Tensors:
+def merged(weights: Tensor, totals: Tensor, scatters: Tensor) -> Tensors:
     """The weight, mean and variance of all blocks together."""
     weight = ops.sum(weights, axis=0)
     mean = ops.sum(totals, axis=0) / (weight + EPSILON)
@@ -89,12 +91,12 @@ def route(
     normalize_cost: bool,
     variance_floor: float,
 ) -> Routed:
-    step = functools.partial(_step, votes)
+    step = functools.partial(em_step, votes)
     beta_u, beta_a = ops.reshape(beta_u, (-1, 1)), ops.reshape(beta_a, (-1, 1))
     gaussians: Tensors = ()
     for iteration, sharpness in enumerate(lambdas, 1):
         last_used = gaussians
-        weight, mean, variance = _merge(*votes.summarise(step, *gaussians))
+        weight, mean, variance = merged(*votes.summarise(step, *gaussians))
         variance = variance + variance_floor
         dim = ops.cast(ops.shape(mean)[1], mean.dtype)
         if iteration == 1:
@@ -108,6 +110,8 @@ def route(
     def couplings() -> Tensor:
         if not last_used:
             return votes.couplings(ops.zeros_like(mean))
-        return ops.swapaxes(votes.couple(_logits(votes.values(), *last_used)), 0, 1)
+        return ops.swapaxes(
+            votes.couple(gaussian_logits(votes.values(), *last_used)), 0, 1
+        )
 
     return Routed(mean, ops.sigmoid(logit), couplings)

@@ -6,17 +6,17 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.axes import batch_first, batch_last
-from keras_caps.ops.em.portable import _logits, _merge, _step
+from keras_caps.ops.em.portable import em_step, gaussian_logits, merged
 from keras_caps.ops.variational.posterior import posterior
 from keras_caps.ops.votes import Routed, Votes
 
 
 def route(votes: Votes, iterations: int) -> Routed:
-    step = functools.partial(_step, votes)
+    step = functools.partial(em_step, votes)
     gaussians: Tensors = ()
     for _ in range(iterations):
         last_used = gaussians
-        weight, centre, variance = _merge(*votes.summarise(step, *gaussians))
+        weight, centre, variance = merged(*votes.summarise(step, *gaussians))
         mean = centre * weight / (1 + weight)  # the prior draws it towards 0
         scatter = weight * (variance + ops.square(centre - mean))
         fit = posterior(*map(batch_first, (weight, mean, scatter)))
@@ -25,6 +25,8 @@ def route(votes: Votes, iterations: int) -> Routed:
     def couplings() -> Tensor:
         if not last_used:
             return votes.couplings(ops.zeros_like(mean))
-        return ops.swapaxes(votes.couple(_logits(votes.values(), *last_used)), 0, 1)
+        return ops.swapaxes(
+            votes.couple(gaussian_logits(votes.values(), *last_used)), 0, 1
+        )
 
     return Routed(mean, batch_last(fit.activation_logit), couplings)
