@@ -182,7 +182,7 @@ def train_image_classifier(
         overwrite: Replace the run that is in `out`.
         build: Your own function in place of `image_network`, with its arguments. A
             run does not record it, so after changing it use another folder.
-        **settings: The flags of `keras-caps image_classification`, with underscores.
+        **settings: The flags of `keras-caps image-classification`, with underscores.
 
     Returns:
         What `metrics.json` holds.
