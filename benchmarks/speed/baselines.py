@@ -12,20 +12,20 @@ from keras import ops
 Tensor = Any
 
 
-def _unit_and_length(x: Tensor) -> tuple[Tensor, Tensor]:
+def unit_and_length(x: Tensor) -> tuple[Tensor, Tensor]:
     length = ops.sqrt(ops.sum(x * x, axis=-1) + 1e-20)
     return x / length[..., None], length
 
 
-def _softmax_over_parents(logits: Tensor) -> Tensor:
+def softmax_over_parents(logits: Tensor) -> Tensor:
     return ops.softmax(logits, axis=-2)
 
 
-def _pool(couplings: Tensor, votes: Tensor) -> Tensor:
+def pool(couplings: Tensor, votes: Tensor) -> Tensor:
     return ops.einsum("bpn,bpnd->bpd", couplings, votes)
 
 
-def _agree(votes: Tensor, pose: Tensor) -> Tensor:
+def agree(votes: Tensor, pose: Tensor) -> Tensor:
     return ops.einsum("bpnd,bpd->bpn", votes, pose)
 
 
@@ -74,11 +74,11 @@ def dynamic(
     votes = linear(pose * activation[..., None], kernel)
     logits = ops.zeros(ops.shape(votes)[:-1])
     for index in range(iterations):
-        total = _pool(_softmax_over_parents(logits), votes)
-        pose, length = _unit_and_length(total)
+        total = pool(softmax_over_parents(logits), votes)
+        pose, length = unit_and_length(total)
         activation = length**2 / (1 + length**2)
         if index < iterations - 1:
-            logits = logits + _agree(votes, pose * activation[..., None])
+            logits = logits + agree(votes, pose * activation[..., None])
     return pose, activation
 
 
@@ -93,10 +93,10 @@ def agglomerative(
     votes = linear(pose * activation[..., None], kernel)
     logits = ops.zeros(ops.shape(votes)[:-1])
     for index in range(iterations):
-        total = _pool(_softmax_over_parents(logits), votes)
-        pose, length = _unit_and_length(total)
+        total = pool(softmax_over_parents(logits), votes)
+        pose, length = unit_and_length(total)
         if index < iterations - 1:
-            logits = _agree(votes, pose / temperature)
+            logits = agree(votes, pose / temperature)
     return pose, length / (1 + ops.max(length, axis=-1, keepdims=True))
 
 
@@ -105,16 +105,16 @@ def em(
     activation: Tensor,
     beta_u: Tensor,
     beta_a: Tensor,
-    couple: Callable[[Tensor], Tensor] = _softmax_over_parents,
+    couple: Callable[[Tensor], Tensor] = softmax_over_parents,
 ) -> tuple[Tensor, Tensor]:
     logits, dim = ops.zeros(ops.shape(votes)[:-1]), votes.shape[-1]
     for iteration in (1, 2, 3):
         share = couple(logits) * activation[..., None, :]
         total = ops.sum(share, axis=-1)
         weights = share / (total[..., None] + 1e-7)
-        mean = _pool(weights, votes)
+        mean = pool(weights, votes)
         squares = ops.square(votes - mean[..., None, :])
-        variance = _pool(weights, squares) + 5e-4
+        variance = pool(weights, squares) + 5e-4
         if iteration == 1:
             divisor = dim * (1 + total)
         log_sigma = 0.5 * ops.sum(ops.log(variance), axis=-1)
@@ -122,7 +122,7 @@ def em(
         logit = (1 - 0.95**iteration) / (1 - 0.95**3) * (beta_a - cost)
         if iteration < 3:
             prior = ops.log_sigmoid(logit) - log_sigma
-            logits = prior[..., None] - _agree(squares, 0.5 / variance)
+            logits = prior[..., None] - agree(squares, 0.5 / variance)
     return mean, ops.sigmoid(logit)
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 import keras_caps
-from benchmarks.speed import baselines
+from benchmarks.speed import baselines, further_baselines
 from benchmarks.speed.names import OURS
 
 _ETA = 10.0
@@ -129,6 +129,20 @@ def _conv_em(batch: int, scale: int, **more: Any) -> Case:
     )
 
 
+def _further(
+    name: str, einsum: Callable, shape: tuple, parents: int, dim: int, **more: Any
+) -> Case:
+    case = _case(
+        keras_caps.layers.ROUTINGS[name](parents, dim, transform="linear", **more),
+        [shape, shape[:-1]],
+        2 * math.prod(shape[:2]) * parents * dim * (shape[2] + 1),
+        einsum=einsum,
+    )
+    # A batch norm over examples that are all alike would magnify their rounding.
+    case.tensors[1] *= np.geomspace(1, 0.02, shape[0], dtype="float32")[:, None]
+    return case
+
+
 def make_case(name: str, batch: int, scale: int = 1, **options: Any) -> Case:
     """`name` is a key of `names.CASES`, and `scale` multiplies the children."""
     keras.utils.set_random_seed(0)
@@ -155,5 +169,15 @@ def make_case(name: str, batch: int, scale: int = 1, **options: Any) -> Case:
         "shared-wide": (_pooling, "dynamic", of(100, 256), 10, 16, 3),
         "shared-square": (_pooling, "dynamic", of(50, 64), 4, 64, 3),
     }
+    for routing, einsum in {
+        "self-attention": further_baselines.self_attention,
+        "self": further_baselines.self_routing,
+        "variational": functools.partial(
+            further_baselines.variational, training=batch > 1
+        ),
+        "inverted-attention": further_baselines.inverted_attention,
+        "interest": further_baselines.interest,
+    }.items():
+        table[routing] = _further, routing, einsum, of(1152, 8), 10, 16
     make, *arguments = table[name]
     return make(*arguments, **shared, **options)

@@ -16,4 +16,9 @@ CASES = {
     "conv-em": "EM convolution, 8 to 16 types",
     "shared-wide": "dynamic, shared, 100x256 to 10x16",
     "shared-square": "dynamic, shared, 50x64 to 4x64",
+    "self-attention": "self-attention, 1152x8 to 10x16",
+    "self": "self-routing, 1152x8 to 10x16",
+    "variational": "variational, 1152x8 to 10x16",
+    "inverted-attention": "inverted attention, 1152x8 to 10x16",
+    "interest": "interest, 1152x8 to 10x16",
 }
