@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -103,11 +104,12 @@ def test_a_study_gives_a_setting_to_the_models_that_have_it(tmp_path, monkeypatc
     def build(data, folder, name, settings, **_):
         layer = data.network(settings).get_layer("core").get_layer("label_capsules")
         built[name] = getattr(layer, "iterations", None)
+        return mock.Mock()
 
     built, plan = {}, "keras_caps.experiments.clinical.study.plan"
     monkeypatch.setattr(f"{plan}.run_once", build)
-    monkeypatch.setattr(f"{plan}.Analysis", lambda *_: None)
-    monkeypatch.setattr(f"{plan}._write", lambda *_: None)
+    for reporter in "Analysis", "report_test_split", "_write":
+        monkeypatch.setattr(f"{plan}.{reporter}", mock.Mock())
     options = {"seeds": 1, "sweep_rates": [], "iterations": 2, "steps": 6}
     options |= {"preset": "physionet2012"}
     cohort = toy_cohort()

@@ -57,8 +57,10 @@ class SecondInput(keras.layers.Layer):
         if isinstance(self.inner, kc.LabelAwareAttention):
             return self.inner(inputs, keras.tree.flatten(inputs)[0][:, 0])
 
+        activation = keras.tree.flatten(inputs)[:2][-1]  # or a lone pose
+
         def changed(x):
-            return x * x + (0.1 if x is keras.tree.flatten(inputs)[-1] else 0)
+            return x * x + (0.1 if x is activation else 0)
 
         return self.inner([inputs, keras.tree.map_structure(changed, inputs)])
 
