@@ -99,7 +99,7 @@ class InterestRouting(IterativeRouting):
             logits = keras.random.truncated_normal(shape, seed=self.seed_generator)
         else:
             logits = self.first_logits
-        algorithm = Interest(self.iterations, self.adaptive)
+        algorithm = Interest(self.iterations, self.adaptive, self.tie_parents)
         return self.run(algorithm, children, logits, training=training)
 
     def vote_gain(self, children: float | None, child_dim: int) -> float:

@@ -121,8 +121,12 @@ class Algorithm:
 
     portable: Any = None
     kernels: Any = None
-    # Whether `portable` only calls `pool` and `couplings`, so that no vote is needed.
+    # Whether `portable` only calls `pool`, `weigh`, `couplings` and `children`, so that
+    # no vote is needed.
     pools = False
+    # Whether it calls `weigh` or `children`, which streamed and given votes lack. Votes
+    # that do not fold are then held, and a sound `reference` takes given ones.
+    weighs = False
     # Whether `reference` is finite wherever `portable` is, and exports. It then stands
     # in where the batch is too small to be the last axis, and in an export.
     has_sound_reference = False

@@ -90,6 +90,7 @@ class Plan:
             pose, activation = geometry.capsules(pose, activation)
             return self._results(SharedVotes(pose, activation, kernel), settings)
         is_simple = self.plain or known(pose.shape[0]) <= FEW_EXAMPLES
+        is_simple = is_simple or bool(is_one and self.algorithm.weighs)
         if is_simple and self.algorithm.has_sound_reference and not self.objective:
             return self.algorithm.reference(children, *settings)[: 2 + self.couplings]
         if is_simple or is_one or transform is None:
@@ -172,9 +173,9 @@ class Plan:
             size = _block_size(children, each, FEWEST_CHILDREN_IN_BLOCK)
         if folds:
             return FoldedVotes(pose, activation, weights[0], peers, size)
-        if size is not None:
+        if size is not None and not self.algorithm.weighs:
             return StreamedVotes(vote, pose, activation, weights, size)
-        return Votes(vote(pose, *weights), activation, peers)
+        return Votes(vote(pose, *weights), activation, peers, pose)
 
     def _results(self, votes: Votes, settings: Sequence[Tensor]) -> Tensors:
         routed = self.algorithm.portable(votes, *settings)

@@ -153,7 +153,8 @@ def choose(
             raise refuse(path, reason)
     if path == "reference" and options.objective:
         raise refuse(path, "only the portable path gives the objective")
-    return "reference" if path == "reference" or not algorithm.portable else "portable"
+    fits = algorithm.portable and (shape.child_dim or not algorithm.weighs)
+    return "portable" if fits and path != "reference" else "reference"
 
 
 @dataclasses.dataclass(frozen=True)

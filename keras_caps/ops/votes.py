@@ -13,7 +13,7 @@ from keras import ops
 
 from keras_caps import backend
 from keras_caps.backend import Function, Tensor, Tensors
-from keras_caps.ops.axes import batch_last, cut_into_blocks
+from keras_caps.ops.axes import batch_first, batch_last, cut_into_blocks
 from keras_caps.ops.transforms import VoteFunction
 from keras_caps.ops.vectors import einsum, matmul
 
@@ -30,6 +30,10 @@ class Routed(NamedTuple):
     objective: Callable[[], Tensor] | None = None  # [iterations, batch]
 
 
+def _weighed(values: Tensor, activation: Tensor, couplings: Tensor) -> Tensor:
+    return ops.sum(values * (couplings * activation[:, None])[:, :, None], axis=0)
+
+
 class Votes:
     """Votes that are held whole.
 
@@ -37,18 +41,23 @@ class Votes:
         values: `[children, parents, dim, batch]`.
         activation: `[children, batch]`.
         peers: For a convolution, where a child's couplings span several windows.
+        pose: What the votes were made from, `[children, child_dim, batch]`.
     """
 
     def __init__(
-        self, values: Tensor, activation: Tensor, peers: Peers | None = None
+        self, values: Tensor, activation: Tensor, peers: Peers | None, pose: Tensor
     ) -> None:
-        self._values = values
+        self._values, self._pose = values, pose
         self.activation = activation
         self.peers = peers
         self.parents = ops.shape(values)[1]
 
     def values(self) -> Tensor:
         return self._values
+
+    def children(self) -> Tensors:
+        """Their poses and activations."""
+        return self._pose, self.activation
 
     def summarise(self, summary: Function, *shared: Tensor) -> Tensors:
         """`summary(values, activation, *shared)` of each block of children, stacked."""
@@ -83,14 +92,18 @@ class Votes:
         shared = () if query is None else (query,)
         return ops.sum(self.summarise(self._pool, *shared)[0], axis=0)
 
+    def weigh(self, couplings: Tensor) -> Tensor:
+        """As `pool`, with these couplings, `[parents, children, batch or 1]`."""
+        return _weighed(self.values(), self.activation, ops.swapaxes(couplings, 0, 1))
+
     def _attend(self, values: Tensor, activation: Tensor, query: Tensor) -> Tensor:
         return self.couple(ops.sum(values * query, axis=2) * activation[:, None])
 
     def _pool(self, values: Tensor, activation: Tensor, *query: Tensor) -> Tensors:
         if query:
-            share = self._attend(values, activation, *query) * activation[:, None]
-        else:
-            share = self.spread_evenly(activation)[:, None]
+            couplings = self._attend(values, activation, *query)
+            return (_weighed(values, activation, couplings),)
+        share = self.spread_evenly(activation)[:, None]
         return (ops.sum(values * share[:, :, None], axis=0),)
 
 
@@ -167,10 +180,16 @@ class FoldedVotes(Votes):
             )
             return ops.reshape(total, (parents, dim, batch))
         if self._block_size is None:
-            return self._fold(*self._operands, query)[0]
-        return ops.sum(
-            backend.map_blocks(self._fold, self._operands, [query])[0], axis=0
-        )
+            return self._pool_folded(*self._operands, query)[0]
+        blocks = backend.map_blocks(self._pool_folded, self._operands, [query])
+        return ops.sum(blocks[0], axis=0)
+
+    def weigh(self, couplings: Tensor) -> Tensor:
+        if self._block_size is None:
+            return self._fold(*self._operands, couplings)[0]
+        own = cut_into_blocks(ops.swapaxes(couplings, 0, 1), self._block_size)
+        operands = *self._operands, ops.swapaxes(own, 1, 2)
+        return ops.sum(backend.map_blocks(self._fold, operands, ())[0], axis=0)
 
     @functools.cached_property
     def _operands(self) -> tuple[Tensor, Tensor]:
@@ -191,9 +210,12 @@ class FoldedVotes(Votes):
         wanted = ops.reshape(matmul(kernel, query), (self.parents, *ops.shape(pose)))
         return self.couple(ops.sum(wanted * pose, axis=2), axis=0)
 
-    def _fold(self, pose: Tensor, kernel: Tensor, query: Tensor) -> Tensors:
+    def _pool_folded(self, pose: Tensor, kernel: Tensor, query: Tensor) -> Tensors:
+        return self._fold(pose, kernel, self._couple(pose, kernel, query))
+
+    def _fold(self, pose: Tensor, kernel: Tensor, couplings: Tensor) -> Tensors:
         children, child_dim, batch = ops.shape(pose)
-        folded = self._couple(pose, kernel, query)[:, :, None] * pose
+        folded = couplings[:, :, None] * pose
         folded = ops.reshape(folded, (self.parents, children * child_dim, batch))
         return (einsum("pmo,pmb->pob", kernel, folded),)
 
@@ -211,6 +233,9 @@ class SharedVotes(Votes):
         self._activation = ops.expand_dims(activation, 1)
         self._kernel = ops.swapaxes(kernel[0], 0, 1)  # [parents, child_dim, dim]
 
+    def children(self) -> Tensors:
+        return batch_last(self._pose), batch_last(self._activation[:, 0])
+
     def _couple(self, query: Tensor) -> Tensor:
         wanted = ops.transpose(matmul(self._kernel, query), (2, 0, 1))
         agreement = matmul(wanted, ops.swapaxes(self._pose, 1, 2))
@@ -220,10 +245,13 @@ class SharedVotes(Votes):
         return batch_last(self._couple(query))
 
     def pool(self, query: Tensor | None) -> Tensor:
-        share = self._activation * (
-            1 / self.parents if query is None else self._couple(query)
-        )
-        folded = batch_last(matmul(share, self._pose))
+        return self._fold(1 / self.parents if query is None else self._couple(query))
+
+    def weigh(self, couplings: Tensor) -> Tensor:
+        return self._fold(batch_first(couplings))
+
+    def _fold(self, couplings: Tensor) -> Tensor:
+        folded = batch_last(matmul(self._activation * couplings, self._pose))
         return matmul(ops.swapaxes(self._kernel, 1, 2), folded)
 
 

@@ -166,9 +166,9 @@ ROUTINGS = {
     "inverted-attention": inverted,
     "interest": interest,
 }
-# Those with a portable path, and of them those with a kernel.
+# Those with a kernel, and those whose portable path is not for given votes.
 WITH_KERNEL = ["spectral", "em", "dynamic", "agglomerative"]
-WITH_PORTABLE = [*WITH_KERNEL, "variational", "inverted-attention"]
+WEIGHING = ["self-attention", "self", "interest"]
 
 CASES = {
     "spectral": Case(spectral, DENSE, np_layers.dense),

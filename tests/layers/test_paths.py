@@ -13,8 +13,8 @@ from tests.layers import checks
 from tests.layers.cases import (
     CASES,
     ROUTINGS,
+    WEIGHING,
     WITH_KERNEL,
-    WITH_PORTABLE,
     Case,
     capsules,
 )
@@ -38,6 +38,8 @@ def random_case(name, kind, transform, seed):
     fixed = {"transform": transform, "share_transform": kind == "shared"}
     if name != "spectral":
         fixed |= {"iterations": size(1, 4), "return_couplings": bool(size(0, 1))}
+    if name in ("self-attention", "self"):
+        del fixed["iterations"]
     fixed |= {
         "em": {"normalize_cost": bool(size(0, 2)), "variance_floor": 0.05},
         "dynamic": {"kl_weight": 0.7},
@@ -116,8 +118,10 @@ def assert_paths_agree(case, batch, paths=("kernel", "portable")):
 
 
 def combinations():
-    for row, name in enumerate(WITH_PORTABLE):
+    for row, name in enumerate(ROUTINGS):
         for column, kind in enumerate(KINDS):
+            if kind == "votes" and name in WEIGHING:
+                continue
             for index, transform in enumerate(
                 TRANSFORMS[: 1 if kind == "votes" else 3]
             ):
@@ -142,9 +146,9 @@ def test_no_path_is_left_out_of_that(name):
         layer(np.ones((3, 12, 4), "float32"))
     algorithm = run.call_args.args[0]
     has = bool(algorithm.kernels), bool(algorithm.portable)
-    assert has == (name in WITH_KERNEL, name in WITH_PORTABLE)
+    assert has == (name in WITH_KERNEL, True)
 
 
-@pytest.mark.parametrize("name", [*WITH_PORTABLE, "conv2d-em", "class-em"])
+@pytest.mark.parametrize("name", [*ROUTINGS, "conv2d-em", "class-em"])
 def test_the_reference_matches_numpy(name):
     checks.assert_matches_oracle(CASES[name], compute_path="reference")

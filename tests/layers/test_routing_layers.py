@@ -61,12 +61,13 @@ def small_blocks(monkeypatch):
 
 def large_route_cases():
     uneven = cases.capsules(13, 4)  # the last block is padded
-    for name in cases.WITH_PORTABLE:
+    for name in cases.ROUTINGS:
         make = ROUTINGS[name]
         # The first four cover JAX's loop over blocks, which is dear to compile.
         is_dear = BACKEND == "jax" and name not in cases.WITH_KERNEL
         marks = [pytest.mark.slow] * is_dear
-        for transform in ("linear", "residual"):
+        # Residual votes do not fold, so those that weigh them hold them whole.
+        for transform in ["linear"] + ["residual"] * (name not in cases.WEIGHING):
             couplings = {} if name == "spectral" else {"return_couplings": True}
             case = Case(
                 of(make, transform=transform, **couplings), uneven, np_layers.dense
@@ -136,7 +137,14 @@ def test_recomputation_changes_no_gradient(name, path):
 
 
 @pytest.mark.parametrize(
-    "name", ["dynamic", "agglomerative", "inverted-attention", "conv1d-dynamic"]
+    "name",
+    [
+        "dynamic",
+        "agglomerative",
+        "inverted-attention",
+        "conv1d-dynamic",
+        *cases.WEIGHING,
+    ],
 )
 def test_folded_votes_match_numpy(name):
     batch = plan.SMALLEST_FOLDED_BATCH

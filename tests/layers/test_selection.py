@@ -172,7 +172,7 @@ def test_a_non_finite_vote_gives_nan_in_its_own_example_alone(name, path, bad):
         np.testing.assert_array_equal(a[others], b[others])
 
 
-@pytest.mark.parametrize("name", cases.WITH_PORTABLE)
+@pytest.mark.parametrize("name", cases.ROUTINGS)
 @pytest.mark.parametrize("batch", [2, 8])
 def test_the_portable_path_is_finite_at_extremes(name, batch):
     _, layer = CASES[name].model(compute_path="portable")

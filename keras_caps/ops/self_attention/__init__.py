@@ -4,12 +4,18 @@ import dataclasses
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.self_attention import reference
+from keras_caps.ops.self_attention import portable, reference
+from keras_caps.ops.votes import Routed, Votes
 
 
 @dataclasses.dataclass(frozen=True)
 class SelfAttention(Algorithm):
     """It takes a bias, `[children, parents]`, whose rows children may share in turn."""
 
+    pools = weighs = has_sound_reference = True
+
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         return reference.route(children, *tensors)
+
+    def portable(self, votes: Votes, bias: Tensor) -> Routed:
+        return portable.route(votes, bias)

@@ -4,7 +4,8 @@ import dataclasses
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.self_routing import reference
+from keras_caps.ops.self_routing import portable, reference
+from keras_caps.ops.votes import Routed, Votes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,5 +15,10 @@ class SelfRouted(Algorithm):
     They are `[children, child_dim, parents]` and `[children, parents]`.
     """
 
+    pools = weighs = has_sound_reference = True
+
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         return reference.route(children, *tensors)
+
+    def portable(self, votes: Votes, kernel: Tensor, bias: Tensor) -> Routed:
+        return portable.route(votes, kernel, bias)

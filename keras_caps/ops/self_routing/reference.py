@@ -6,7 +6,7 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Children
 from keras_caps.ops.vectors import einsum
 
-_EPSILON = 1e-7
+EPSILON = 1e-7
 
 
 def _logits(pose: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
@@ -21,8 +21,8 @@ def route(children: Children, kernel: Tensor, bias: Tensor) -> Tensors:
     shares = couplings * ops.expand_dims(children.activation, 1)
     weight = ops.sum(shares, axis=-1)  # [batch, parents]
     total = einsum("bpn,bpnd->bpd", shares, children.votes)
-    pose = total / ops.expand_dims(weight + _EPSILON, -1)
-    activation = weight / (ops.sum(children.activation, -1, keepdims=True) + _EPSILON)
+    pose = total / ops.expand_dims(weight + EPSILON, -1)
+    activation = weight / (ops.sum(children.activation, -1, keepdims=True) + EPSILON)
     # So that a pose that is not finite shows, and that a class layer's transform has
     # a gradient, of zero, where Keras would warn of none.
     return pose, activation + 0 * ops.sum(pose, axis=-1), couplings
