@@ -50,6 +50,7 @@ class _Shape(NamedTuple):
     children: tuple
     dim: object
     child_dim: int | None = None  # None if the votes are given
+    lone_windows: bool = False  # whether they do not compete for their children
 
     @property
     def size(self) -> int:
@@ -75,11 +76,12 @@ def _shape(wiring: Wiring, tensors: Tensors) -> _Shape:
     parents, dim = wiring.transform.vote_shape([x.shape for x in tensors[2:]])
     if not isinstance(wiring.geometry, Window):
         return _Shape(batch, (), parents, (*grid, types), dim, child_dim)
+    lone = not wiring.geometry.shares_children
     windows, children = (
         wiring.geometry.output_grid(grid),
         wiring.geometry.transforms(types),
     )
-    return _Shape(batch, windows, parents, (children,), dim, child_dim)
+    return _Shape(batch, windows, parents, (children,), dim, child_dim, lone)
 
 
 def wanted(path: str) -> str:
@@ -116,6 +118,10 @@ def _kernel_obstacle(
         return "the kernels need the package llvmlite"
     if not (algorithm.kernels and algorithm.kernels()):
         return f"{algorithm} has no kernel"
+    if algorithm.weighs and shape.child_dim is None:
+        return "its kernel needs a built-in transform"
+    if shape.lone_windows:
+        return "its kernel takes no convolution"
     return None
 
 

@@ -167,7 +167,14 @@ ROUTINGS = {
     "interest": interest,
 }
 # Those with a kernel, and those whose portable path is not for given votes.
-WITH_KERNEL = ["spectral", "em", "dynamic", "agglomerative"]
+WITH_KERNEL = [
+    "spectral",
+    "em",
+    "dynamic",
+    "agglomerative",
+    "self-attention",
+    "interest",
+]
 WEIGHING = ["self-attention", "self", "interest"]
 
 CASES = {

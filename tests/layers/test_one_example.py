@@ -10,13 +10,15 @@ import keras_caps as kc
 from keras_caps.ops.fused import call
 from tests.backends import BACKEND, arrays, assert_all_close
 from tests.layers import checks
-from tests.layers.cases import Case, capsules
+from tests.layers.cases import WEIGHING, Case, capsules
 
 LAYERS = {
     "dynamic": kc.DynamicRouting,
     "agglomerative": lambda *x, **y: kc.AgglomerativeRouting(*x, temperature=1, **y),
     "em": lambda *x, **y: kc.EMRouting(*x, variance_floor=0.05, **y),
     "spectral": kc.SpectralCapsule,
+    "self-attention": kc.SelfAttentionRouting,
+    "interest": kc.InterestRouting,
 }
 KINDS = {
     "dense": (lambda routing: routing, capsules(67, 9)),
@@ -33,19 +35,25 @@ QUICK = [
     ("em", "conv", "matrix", 19),
     ("spectral", "dense", "residual", 5),
     ("em", "votes", "linear", 5),
+    ("self-attention", "class", "linear", 19),
 ]
+NO_KERNEL = {("self-attention", "conv"), *((name, "votes") for name in WEIGHING)}
 
 
 def combinations():
     for name in LAYERS:
         for kind in [*KINDS, "votes"]:
+            if (name, kind) in NO_KERNEL:
+                continue
             for transform in ["linear", "residual", "matrix"]:
                 for parents in 5, 19:
                     case = name, kind, transform, parents
                     if kind != "votes" or (
                         transform == "linear" and name != "spectral"
                     ):
-                        quick = case in QUICK[: 5 if BACKEND == "tensorflow" else 1]
+                        quick = case in (
+                            QUICK if BACKEND == "tensorflow" else QUICK[:1]
+                        )
                         marks = [] if quick else [pytest.mark.slow]
                         yield pytest.param(*case, marks=marks)
 

@@ -135,7 +135,9 @@ def combinations():
 
 @pytest.mark.parametrize("name, kind, transform, seed", list(combinations()))
 def test_every_path_agrees_with_the_reference(name, kind, transform, seed):
-    paths = ("kernel", "portable") if name in WITH_KERNEL else ("portable",)
+    has_kernel = name in WITH_KERNEL
+    has_kernel &= not (name == "self-attention" and kind.startswith("conv"))
+    paths = ("kernel", "portable") if has_kernel else ("portable",)
     assert_paths_agree(*random_case(name, kind, transform, seed), paths)
 
 

@@ -15,7 +15,7 @@ from tests.layers.cases import DENSE, ROUTINGS, Case, of, wrapped
 
 def over(argument, values):
     """JAX compiles each eager op for each shape, so there the first four stand in."""
-    dear = {*values} - {*cases.WITH_KERNEL} if BACKEND == "jax" else ()
+    dear = {*values} - {*cases.WITH_KERNEL[:4]} if BACKEND == "jax" else ()
     each = [
         pytest.param(value, id=name, marks=[pytest.mark.slow] * (name in dear))
         for name, value in values.items()
@@ -64,7 +64,7 @@ def large_route_cases():
     for name in cases.ROUTINGS:
         make = ROUTINGS[name]
         # The first four cover JAX's loop over blocks, which is dear to compile.
-        is_dear = BACKEND == "jax" and name not in cases.WITH_KERNEL
+        is_dear = BACKEND == "jax" and name not in cases.WITH_KERNEL[:4]
         marks = [pytest.mark.slow] * is_dear
         # Residual votes do not fold, so those that weigh them hold them whole.
         for transform in ["linear"] + ["residual"] * (name not in cases.WEIGHING):
@@ -136,6 +136,23 @@ def test_recomputation_changes_no_gradient(name, path):
     checks.assert_matches_oracle(cases.CASES[name], recompute=True, compute_path=path)
 
 
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+def test_untied_interests_match_numpy_with_no_gradient_through_the_couplings(path):
+    case = Case(of(cases.interest, iterations=3), cases.DENSE, np_layers.dense)
+    checks.assert_matches_oracle(case, plan.SMALLEST_FOLDED_BATCH, compute_path=path)
+
+
+@pytest.mark.parametrize("kind", ["convolution", "votes"])
+def test_self_attention_says_where_it_has_no_kernel(kind):
+    layer = cases.self_attention(compute_path="kernel")
+    if kind == "votes":
+        with pytest.raises(ValueError, match="needs a built-in transform"):
+            layer([np.ones((2, *shape), "float32") for shape in cases.VOTES])
+    else:
+        with pytest.raises(ValueError, match="takes no convolution"):
+            kc.ConvCapsule1D(layer, 2)(np.ones((2, 5, 3, 4), "float32"))
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -143,7 +160,8 @@ def test_recomputation_changes_no_gradient(name, path):
         "agglomerative",
         "inverted-attention",
         "conv1d-dynamic",
-        *cases.WEIGHING,
+        "self-attention",
+        "self",
     ],
 )
 def test_folded_votes_match_numpy(name):

@@ -17,8 +17,12 @@ def _slope(length: Lanes) -> Lanes:
 class DynamicKernels(Pooling):
     remembers = True
 
+    @property
+    def kl_weight(self) -> float:
+        return self.algorithm.kl_weight
+
     def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:
-        return _squashed(length) / self.algorithm.kl_weight
+        return _squashed(length) / self.kl_weight
 
     def gain_gradient(
         self,
@@ -28,7 +32,7 @@ class DynamicKernels(Pooling):
         of_gain: Lanes,
         of_settings: Array,
     ) -> Lanes:
-        return of_gain * _slope(length) / self.algorithm.kl_weight
+        return of_gain * _slope(length) / self.kl_weight
 
     def activate(self, tile: Tile, length: Array, activation: Array) -> None:
         for p in loop(tile.parents):

@@ -20,10 +20,24 @@ class Pooling(Kernels):
     """Each round sums `softmax(<vote, query>) * vote`, the votes being weighted.
 
     The first query is zero. The next is `gain` times the sum's direction, added to the
-    last query if the routing `remembers`.
+    last query if the routing `remembers`. If it `detaches` its couplings, no gradient
+    goes through them.
     """
 
     remembers: ClassVar[bool]
+    detaches: ClassVar[bool] = False
+
+    @property
+    def _first_differentiated(self) -> int:
+        return self.algorithm.iterations - 1 if self.detaches else 0
+
+    def offset(self, bundle: Bundle, couplings: Array) -> None:
+        """May add to the couplings of each round after the first."""
+
+    def offset_gradient(
+        self, bundle: Bundle, of_couplings: Array, of_settings: Array
+    ) -> None:
+        """Adds to the gradient of the settings that `offset` read."""
 
     def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:
         """For the query of `round_`, from the length of the sum before it."""
@@ -93,6 +107,8 @@ class Pooling(Kernels):
                     bundle.softmax(table)
                     bundle.save(table, kept.couplings[t - 1])
                 bundle.return_couplings(table, last - t)
+                with when(0, t):
+                    self.offset(bundle, table)
                 _weigh(bundle, table)
                 votes.pool(bundle, table, kept.pooled[t])
             total = kept.direction[t]
@@ -126,7 +142,8 @@ class Pooling(Kernels):
         self.activate_gradient(tile, kept.length[last], work.of_activation)
         for p in loop(tile.parents):
             to_total(last, p, work.of_pose[p], 1, work.of_activation[p])
-        for done in loop(last):
+        first = self._first_differentiated
+        for done in loop(last - first):
             t = last - done
             votes.fold(work.of_total[t], work.of_pooled[t])
             blocks.clear(work.of_wanted[t], tile.parents * tile.sizes.width)
@@ -135,6 +152,7 @@ class Pooling(Kernels):
                 bundle.load(kept.couplings[t - 1], couplings)
                 votes.agree(bundle, work.of_pooled[t], table)
                 _weigh(bundle, table)
+                self.offset_gradient(bundle, table, of_settings)
                 bundle.add_upstream(table, done)
                 bundle.softmax_gradient(couplings, table)
                 bundle.save(table, work.of_logits[t - 1])
@@ -150,19 +168,25 @@ class Pooling(Kernels):
                 to_total(
                     t - 1, p, work.of_query[p], self.gain(tile, t, length), of_length
                 )
-        votes.fold(work.of_total[0], work.of_pooled[0])
+        votes.fold(work.of_total[first], work.of_pooled[first])
 
     def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
         rounds, votes = self.algorithm.iterations, pool_of(bundle.tile)
         couplings, of_logits = bundle.table(rounds), bundle.table(rounds - 1)
         bundle.spread_evenly(couplings[0])
-        for t in loop(rounds - 1):
+        first = self._first_differentiated
+        count = rounds - first
+        for t in loop(rounds - 1, start=max(first - 1, 0)):
             bundle.load(kept.couplings[t], couplings[t + 1])
-            bundle.load(work.of_logits[t], of_logits[t])
+            self.offset(bundle, couplings[t + 1])
+            if not self.detaches:
+                bundle.load(work.of_logits[t], of_logits[t])
         parts = [
-            Terms(couplings, work.of_pooled, rounds),
-            Terms(of_logits, kept.wanted.at(1), rounds - 1),
+            Terms(couplings.at(first), work.of_pooled.at(first), count),
+            Terms(of_logits, kept.wanted.at(1), count - 1),
         ]
         votes.pull(bundle, parts, of_activation)
-        votes.pull_weights(bundle, kept.pooled, work.of_total, rounds)
-        votes.pull_weights(bundle, work.of_wanted.at(1), kept.query.at(1), rounds - 1)
+        votes.pull_weights(
+            bundle, kept.pooled.at(first), work.of_total.at(first), count
+        )
+        votes.pull_weights(bundle, work.of_wanted.at(1), kept.query.at(1), count - 1)

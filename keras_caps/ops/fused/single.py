@@ -128,7 +128,7 @@ class Single:
 class _Example(Tile):
     def __init__(self, single: Single, given: Any, number: Index) -> None:
         super().__init__(single.sizes, given, number)
-        self.single = single
+        self.single, self.parents_in_group = single, single.parents
 
     def bundle(self, number: Index, copy: Whole = 0) -> Bundle:
         bundle = _Children(self, number)
@@ -158,9 +158,6 @@ class _Children(Bundle):
 
     def save(self, table: Array, store: Array) -> None:
         """The backward pass starts again, with examples for lanes."""
-
-    def spread_evenly(self, table: Array, parents: int | None = None) -> None:
-        super().spread_evenly(table, self.tile.single.parents)
 
     def softmax(self, table: Array) -> None:
         # In three passes, each of which has independent children to overlap.

@@ -87,7 +87,7 @@ class Tile:
         self.sizes, self.given, self.number = sizes, given, number
         self.count = least(WIDTH, given.batch - number * WIDTH)
         self.counts = sizes.counts(given.groups, given.slots, given.children)
-        self.parents = self.counts.parents
+        self.parents, self.parents_in_group = self.counts.parents, sizes.parents
         self.new_kept = self.arena(given.kept, given.kept_size)
         self.held = sizes.held(self.new_kept, given.groups, given.slots)
 
@@ -254,10 +254,10 @@ class Bundle:
             table[row, j] = place.read()
             place.at(self.count).prefetch()
 
-    def spread_evenly(self, table: Array, parents: int | None = None) -> None:
+    def spread_evenly(self, table: Array) -> None:
         rows = Variable()
         for _ in loop(self.link_count):
-            rows += parents or self.sizes.parents
+            rows += self.tile.parents_in_group
         share = 1 / rows
         for row, j in self.cells():
             table[row, j] = share

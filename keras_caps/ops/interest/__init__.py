@@ -22,6 +22,8 @@ class Interest(Algorithm):
     adaptive: bool
     tied: bool
     pools = weighs = has_sound_reference = True
+    # XLA makes the folded products slower.
+    compiles_well = False
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)
@@ -36,3 +38,8 @@ class Interest(Algorithm):
         if self.tied or self.adaptive:
             return None
         return functools.partial(portable.route, iterations=self.iterations)
+
+    def kernels(self) -> Any:
+        from keras_caps.ops.interest.kernels import InterestKernels
+
+        return InterestKernels(self) if self.portable else None

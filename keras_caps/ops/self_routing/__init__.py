@@ -16,6 +16,8 @@ class SelfRouted(Algorithm):
     """
 
     pools = weighs = has_sound_reference = True
+    # XLA makes the folded products slower.
+    compiles_well = False
 
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         return reference.route(children, *tensors)
