@@ -12,8 +12,11 @@ import pytest
 import keras_caps as kc
 from keras_caps import experiments
 from keras_caps.experiments.images.classification import build_classifier
+from keras_caps.experiments.shapes.grouping import build_grouping
+from keras_caps_cli import cohorts, image_data
 from tests.backends import assert_all_close
 from tests.images import bar_splits, shape_splits, write_idx
+from tests.toy_stays import SMALL, toy_cohort
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -92,3 +95,65 @@ def test_a_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
 
     train = experiments.train_image_classifier
     assert train(bar_splits(), tmp_path, build=build, epochs=1)["weights"] == 145 * 3
+
+
+def test_the_shapes_example_writes_out_the_small_network(run, monkeypatch):
+    def train(splits, out, *, build, **settings):
+        builders.append(build)
+        return {"test_ami": 0}
+
+    builders = []
+    monkeypatch.setattr(experiments, "train_grouping", train)
+    monkeypatch.setattr(image_data, "load_shapes", lambda limit: None)
+    run("shapes")
+    splits = shape_splits()
+    written, built = (
+        build_grouping(splits, {"primary_dim": 6}, build)(splits["test"][0][:4] * 1.0)
+        for build in (*builders, None)
+    )
+    assert list(written) == list(built)
+    assert_all_close(list(written.values()), list(built.values()), 1e-7)
+
+
+def test_a_grouping_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
+    def build(_, **options):
+        return kc.models.grouping_network(kc.DynamicRouting(3, 4, name="mine"))
+
+    experiments.train_grouping(shape_splits(), tmp_path, build=build, epochs=1)
+    assert keras.saving.load_model(tmp_path / "model.keras").get_layer("mine").built
+
+
+def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr(cohorts, "load_cohort", lambda flags: None)
+    monkeypatch.setattr(
+        experiments, "train_phenotyping", lambda *_, **given: calls.append(given)
+    )
+    run("phenotyping")
+    run("phenotyping", "--model", "gru")
+    assert "head" not in calls[1]
+
+    def layers(**settings):
+        keras.backend.clear_session()
+        encoding = kc.models.SeriesEncoding(2)
+        return kc.models.phenotyping_network(encoding, ["a"], **settings).get_config()
+
+    for given in {}, {"model": "em", "hidden_capsules": 3, "capsule_dropout": 0.1}:
+        assert layers(head=calls[0]["head"], **given) == layers(**given)
+    with pytest.raises(ValueError, match="gru model has no setting head"):
+        layers(head=calls[0]["head"], model="gru")
+
+
+@pytest.mark.usefixtures("few_trees")
+def test_a_head_of_ones_own_is_trained_in_every_fold(tmp_path):
+    def head(features, routing, *, sizes, **_):
+        made.append(keras.layers.Dense(sizes["label_capsules"], name="mine"))
+        return made[-1](features)
+
+    made, settings = [], SMALL | {"epochs": 1, "verbose": False}
+    result = experiments.train_phenotyping(
+        toy_cohort(), tmp_path, head=head, folds=3, **settings
+    )
+    assert len(made) == 3 + 1
+    saved = result.model.get_layer("core").get_layer("mine")
+    np.testing.assert_array_equal(saved.get_weights()[0], made[-1].get_weights()[0])

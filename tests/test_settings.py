@@ -47,7 +47,9 @@ def test_the_registry_has_each_layers_own_defaults(routing):
 )
 def test_a_networks_signature_shows_the_declared_defaults(task, network):
     shown = inspect.unwrap(network).__kwdefaults__
-    shown = {name: value for name, value in shown.items() if name != "about"}
+    shown = {
+        name: value for name, value in shown.items() if name not in ("about", "head")
+    }
     assert shown == {name: task.defaults()[name] for name in shown}
 
 

@@ -1,6 +1,7 @@
 """The diagnosis network of Bahadori (2018), and the baselines it is compared with."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -48,6 +49,7 @@ def phenotyping_network(
     temperature: float | None = None,
     skip: bool = True,
     about: Mapping[str, Any] | None = None,
+    head: Callable[..., Any] | None = None,
     **routing_options: Any,
 ) -> keras.Model:
     """Builds a model from unprocessed series to a probability for each label.
@@ -83,6 +85,8 @@ def phenotyping_network(
         temperature: For agglomerative routing; by default the layer's own.
         skip: Whether the features add to the output capsules' logits.
         about: JSON values to keep in the saved model.
+        head: Your own capsules, from the features to a logit for each label. It is
+            called as in `examples/phenotyping.py`, and a baseline refuses it.
         **routing_options: Further arguments of the routing layers. A routing's
             setting is refused by a model that does not have it.
 
@@ -111,7 +115,8 @@ def phenotyping_network(
     options = {k: v for k, v in (named | routing_options).items() if v is not None}
     eta = {"eta_start": eta_start, "eta_end": eta_end, "eta_steps": eta_steps}
     foreign = PHENOTYPING.unused({"model": model} | options | eta)
-    if foreign := foreign or ([*options] if model in BASELINES else []):
+    of_capsules = [*options, *(["head"] if head else [])]
+    if foreign := foreign or (of_capsules if model in BASELINES else []):
         raise ValueError(f"The {model} model has no setting {', '.join(foreign)}.")
     if model == "spectral":
         linear = keras.optimizers.schedules.PolynomialDecay
@@ -121,11 +126,6 @@ def phenotyping_network(
     encoded = encoding(LastSteps(steps, name=WINDOW)(series))
     window, summary = inputs = [keras.Input(part.shape[1:]) for part in encoded]
     labels = len(label_names)
-
-    def route(capsules: Any, count: int, name: str) -> Any:
-        if capsule_dropout:
-            capsules = CapsuleDropout(capsule_dropout)(capsules)
-        return ROUTINGS[model](count, capsule_dim, name=name, **options)(capsules)
 
     # An input that is not read joins as an empty slice: Keras 3.13 refuses a loose one.
     if model == "logistic":
@@ -145,10 +145,14 @@ def phenotyping_network(
         x = layers.Dropout(dropout)(x)
 
         if model in ROUTINGS:
-            capsules = PrimaryCapsule(primary_capsules, primary_dim)(x)
-            if hidden_capsules:
-                capsules = route(capsules, hidden_capsules, "hidden_capsules")
-            logits = CapsuleActivation(logits=True)(route(capsules, labels, CAPSULES))
+            sizes = {"hidden_capsules": hidden_capsules} if hidden_capsules else {}
+            logits = (head or _capsules)(
+                x,
+                functools.partial(ROUTINGS[model], capsule_dim=capsule_dim, **options),
+                primary=(primary_capsules, primary_dim),
+                sizes=sizes | {CAPSULES: labels},
+                dropout=capsule_dropout,
+            )
             if skip:
                 logits = layers.Add()([logits, layers.Dense(labels, name="skip")(x)])
         else:
@@ -158,6 +162,22 @@ def phenotyping_network(
     core = keras.Model(inputs, scores, name=CORE)
     names = ScoreNames(label_names, about=about, name=NAMES)
     return keras.Model(series, names(core(list(encoded)), encoded[0]), name=model)
+
+
+def _capsules(
+    features: Any,
+    routing: Callable[..., keras.Layer],
+    *,
+    primary: tuple[int, int],
+    sizes: Mapping[str, int],
+    dropout: float,
+) -> Any:
+    capsules = PrimaryCapsule(*primary)(features)
+    for name, count in sizes.items():
+        if dropout:
+            capsules = CapsuleDropout(dropout)(capsules)
+        capsules = routing(count, name=name)(capsules)
+    return CapsuleActivation(logits=True)(capsules)
 
 
 def _convolutional(x: Any, filters: int, dropout: float) -> Any:

@@ -108,7 +108,7 @@ class EncodedCohort:
             )
         return self._inputs[split]
 
-    def network(self, settings: Mapping[str, Any]) -> keras.Model:
+    def network(self, settings: Mapping[str, Any], head: Any = None) -> keras.Model:
         """A new, untrained model, the same for the same complete `settings`."""
         cohort = self.cohort
         # A copy, so that weights loaded into one network change no other.
@@ -117,7 +117,7 @@ class EncodedCohort:
         settings, about = PHENOTYPING.in_effect(settings), self._about
         keras.utils.set_random_seed(int(settings["seed"]))
         options = {name: settings[name] for name in NETWORK}
-        options["steps"] = self.steps
+        options |= {"steps": self.steps, "head": head}
         try:
             model = phenotyping_network(
                 encoding, cohort.label_names, about=about, **options

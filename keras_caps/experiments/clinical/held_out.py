@@ -122,7 +122,7 @@ class CrossValidation:
         return cohort
 
     def predictions(
-        self, run: RunFolder, settings: Mapping[str, Any], verbose: bool
+        self, run: RunFolder, settings: Mapping[str, Any], head: Any, verbose: bool
     ) -> dict[str, np.ndarray]:
         """Each stay's, by the models of its fold. A finished fold is read back."""
         found: dict[str, np.ndarray] = {}
@@ -132,7 +132,7 @@ class CrossValidation:
             place = run.claim(f"fold-{number}")
             with RunFolder(place, run.settings, reuse=True) as folder:
                 if not folder.finished:
-                    self._train(self._divided(rows), folder, settings, verbose)
+                    self._train(self._divided(rows), folder, settings, head, verbose)
                     gc.collect()
             with folder.reading(_PREDICTIONS) as path, np.load(path) as saved:
                 for name in saved:
@@ -147,10 +147,11 @@ class CrossValidation:
         cohort: Cohort,
         folder: RunFolder,
         settings: Mapping[str, Any],
+        head: Any,
         verbose: bool,
     ) -> None:
         data = EncodedCohort(cohort, settings["steps"])
-        model: keras.Model = data.network(settings)
+        model: keras.Model = data.network(settings, head)
         fit_network(model, data, settings, folder=folder, verbose=verbose)
         own = risks.risks_of(risks.recalibrate(model, data), data, "test")
         found: Any = beside_baselines(data, model.name, own)

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,7 @@ def train_phenotyping(
     threshold: float | None = None,
     overwrite: bool = False,
     verbose: bool = True,
+    head: Callable[..., Any] | None = None,
     **settings: Any,
 ) -> PhenotypingResult:
     """Trains a network, scores it, and writes `model.keras` and `metrics.json`.
@@ -86,7 +88,9 @@ def train_phenotyping(
         threshold: The risk from which the report counts a stay as flagged.
         overwrite: Replace the run that is in `out`.
         verbose: Show progress on standard error.
-        **settings: Any keyword of `keras_caps.models.phenotyping_network`, and
+        head: Your own capsules, as `phenotyping_network` takes them. A run does not
+            record it, so after changing it use another folder.
+        **settings: Any other keyword of `keras_caps.models.phenotyping_network`, and
             `loss` (`"bce"` or `"spread"`), `epochs`, `batch_size`,
             `learning_rate`, `weight_decay`, `average_epochs`, `primary_weight`,
             `schedule_epochs` and `seed`. `preset="physionet2012"` gives the
@@ -112,9 +116,9 @@ def train_phenotyping(
         overwrite=overwrite,
         defaults=PHENOTYPING.defaults() | {"folds": None},
     ) as run:
-        predictions = crossed.predictions(run, chosen, verbose) if crossed else {}
+        predictions = crossed.predictions(run, chosen, head, verbose) if crossed else {}
         data = EncodedCohort(cohort, chosen["steps"])
-        model = data.network(chosen)
+        model = data.network(chosen, head)
         history = fit_network(model, data, chosen, folder=run, verbose=verbose)
         if RECALIBRATED in run.settings:
             model = recalibrate(model, data)

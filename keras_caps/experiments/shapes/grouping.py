@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -52,7 +52,11 @@ def _in_effect(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def build_grouping(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.Model:
+def build_grouping(
+    splits: ImageSplits,
+    settings: Mapping[str, Any],
+    build: Callable[..., keras.Model] | None = None,
+) -> keras.Model:
     settings = _in_effect(settings)
     keras.utils.set_random_seed(settings["seed"])
     steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
@@ -61,7 +65,7 @@ def build_grouping(splits: ImageSplits, settings: Mapping[str, Any]) -> keras.Mo
         routing = ROUTINGS[settings["routing"]](
             GROUPS, settings["capsule_dim"], **options
         )
-        return grouping_network(
+        return (build or grouping_network)(
             routing, network=settings["network"], primary_dim=settings["primary_dim"]
         )
     except ValueError as error:
@@ -126,11 +130,12 @@ def run_grouping(
     settings: Mapping[str, Any],
     *,
     test: bool = True,
+    build: Callable[..., keras.Model] | None = None,
     **folder_options: Any,
 ) -> dict[str, Any]:
     chosen = complete(SHAPES, settings)
     check_used(SHAPES, settings)
-    model = build_grouping(splits, chosen)
+    model = build_grouping(splits, chosen, build)
     with RunFolder(
         out,
         chosen | {"data": fingerprint(splits), "test": test},
@@ -161,6 +166,7 @@ def train_grouping(
     out: str | os.PathLike[str],
     *,
     overwrite: bool = False,
+    build: Callable[..., keras.Model] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Trains `keras_caps.models.grouping_network` on images alone, and tests it once.
@@ -172,9 +178,11 @@ def train_grouping(
             `[count, 28, 28, 1]` of 0 and 1, and true groups `[count, 28, 28]`.
         out: The run's folder. An unfinished run there resumes.
         overwrite: Replace the run that is in `out`.
+        build: Your own function in place of `grouping_network`, with its arguments and
+            outputs. A run does not record it, so after changing it use another folder.
         **settings: The flags of `keras-caps shapes`, with underscores.
 
     Returns:
         What `metrics.json` holds.
     """
-    return run_grouping(splits, out, settings, overwrite=overwrite)
+    return run_grouping(splits, out, settings, build=build, overwrite=overwrite)
