@@ -37,10 +37,9 @@ with keras_caps_cli.job("image_classification") as flags:
             x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
 
         # One more makes capsules of them: a pair, (pose, activation).
-        is_squashed = routing in ("dynamic", "spectral", "self-attention", "interest")
-        x = keras_caps.PrimaryConvCapsule2D(
-            types, 16, 3, strides=2, activation="squash" if is_squashed else "sigmoid"
-        )(x)
+        squashed = "dynamic", "spectral", "self-attention", "variational", "interest"
+        kind = "squash" if routing in squashed else "sigmoid"
+        x = keras_caps.PrimaryConvCapsule2D(types, 16, 3, strides=2, activation=kind)(x)
         x = keras_caps.CapsuleDropout(dropout)(keras_caps.FlattenCapsules()(x))
 
         # They vote for a capsule for each class, whose activation is its score.

@@ -20,6 +20,9 @@ class VariationalRouting(IterativeRouting):
     each parent, so training needs batches of more than one example. That cancels the
     paper's two betas, which are left out.
 
+    The priors have a fixed scale, so give it short children, as after a squash: long
+    votes harden the couplings, and it learns badly.
+
     The paper's transform is `"matrix"`.
 
     Args:

@@ -26,7 +26,7 @@ from keras_caps.settings import IMAGES
 # The names of layers that other code looks up.
 CAPSULES, DECODER = "class_capsules", "decoder"
 # These get squashed primary capsules. The others need the votes' scale to be free.
-_SQUASHED = ("dynamic", "spectral", "self-attention", "interest")
+_SQUASHED = ("dynamic", "spectral", "self-attention", "variational", "interest")
 
 
 def image_network(
