@@ -182,8 +182,8 @@ def _first_lanes(count: Whole) -> str:
     return _emit(f"icmp slt {_INTS} {_each('i32', range(WIDTH))}, {limit}")
 
 
-def keep_first(count: Whole, x: Lanes) -> Lanes:
-    return where(Lanes(_first_lanes(count)), x, 0)
+def keep_first(count: Whole, x: Lanes, others: Number = 0) -> Lanes:
+    return where(Lanes(_first_lanes(count)), x, others)
 
 
 def where(flags: Lanes, a: Number, b: Number) -> Lanes:

@@ -50,7 +50,6 @@ class _Shape(NamedTuple):
     children: tuple
     dim: object
     child_dim: int | None = None  # None if the votes are given
-    lone_windows: bool = False  # whether they do not compete for their children
 
     @property
     def size(self) -> int:
@@ -76,12 +75,11 @@ def _shape(wiring: Wiring, tensors: Tensors) -> _Shape:
     parents, dim = wiring.transform.vote_shape([x.shape for x in tensors[2:]])
     if not isinstance(wiring.geometry, Window):
         return _Shape(batch, (), parents, (*grid, types), dim, child_dim)
-    lone = not wiring.geometry.shares_children
     windows, children = (
         wiring.geometry.output_grid(grid),
         wiring.geometry.transforms(types),
     )
-    return _Shape(batch, windows, parents, (children,), dim, child_dim, lone)
+    return _Shape(batch, windows, parents, (children,), dim, child_dim)
 
 
 def wanted(path: str) -> str:
@@ -120,8 +118,6 @@ def _kernel_obstacle(
         return f"{algorithm} has no kernel"
     if algorithm.weighs and shape.child_dim is None:
         return "its kernel needs a built-in transform"
-    if shape.lone_windows:
-        return "its kernel takes no convolution"
     return None
 
 

@@ -166,15 +166,8 @@ ROUTINGS = {
     "inverted-attention": inverted,
     "interest": interest,
 }
-# Those with a kernel, and those whose portable path is not for given votes.
-WITH_KERNEL = [
-    "spectral",
-    "em",
-    "dynamic",
-    "agglomerative",
-    "self-attention",
-    "interest",
-]
+FIRST_FOUR = list(ROUTINGS)[:4]
+# Those whose fast paths are not for given votes.
 WEIGHING = ["self-attention", "self", "interest"]
 
 CASES = {

@@ -19,6 +19,9 @@ LAYERS = {
     "spectral": kc.SpectralCapsule,
     "self-attention": kc.SelfAttentionRouting,
     "interest": kc.InterestRouting,
+    "self": kc.SelfRouting,
+    "variational": kc.VariationalRouting,
+    "inverted-attention": kc.InvertedAttentionRouting,
 }
 KINDS = {
     "dense": (lambda routing: routing, capsules(67, 9)),
@@ -36,14 +39,16 @@ QUICK = [
     ("spectral", "dense", "residual", 5),
     ("em", "votes", "linear", 5),
     ("self-attention", "class", "linear", 19),
+    ("self", "conv", "linear", 19),
+    ("variational", "conv", "linear", 19),
+    ("inverted-attention", "dense", "linear", 5),
 ]
-NO_KERNEL = {("self-attention", "conv"), *((name, "votes") for name in WEIGHING)}
 
 
 def combinations():
     for name in LAYERS:
         for kind in [*KINDS, "votes"]:
-            if (name, kind) in NO_KERNEL:
+            if kind == "votes" and name in WEIGHING:
                 continue
             for transform in ["linear", "residual", "matrix"]:
                 for parents in 5, 19:

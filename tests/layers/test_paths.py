@@ -14,7 +14,6 @@ from tests.layers.cases import (
     CASES,
     ROUTINGS,
     WEIGHING,
-    WITH_KERNEL,
     Case,
     capsules,
 )
@@ -30,7 +29,8 @@ def random_case(name, kind, transform, seed):
     def size(low, high):
         return int(random.integers(low, high + 1))
 
-    parents, dim, child_dim = size(1, 6), size(2, 21), size(2, 19)
+    # With one parent the couplings are constants, which would waste a quick case.
+    parents, dim, child_dim = size(2 - seed, 6), size(2, 21), size(2, 19)
     if transform == "matrix":
         dim = child_dim = size(2, 5) ** 2
     elif transform == "residual" and size(0, 1):
@@ -135,20 +135,11 @@ def combinations():
 
 @pytest.mark.parametrize("name, kind, transform, seed", list(combinations()))
 def test_every_path_agrees_with_the_reference(name, kind, transform, seed):
-    has_kernel = name in WITH_KERNEL
-    has_kernel &= not (name == "self-attention" and kind.startswith("conv"))
-    paths = ("kernel", "portable") if has_kernel else ("portable",)
-    assert_paths_agree(*random_case(name, kind, transform, seed), paths)
+    assert_paths_agree(*random_case(name, kind, transform, seed))
 
 
-@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
-def test_no_path_is_left_out_of_that(name):
-    layer = ROUTINGS[name]()
-    with mock.patch.object(select, "run", wraps=select.run) as run:
-        layer(np.ones((3, 12, 4), "float32"))
-    algorithm = run.call_args.args[0]
-    has = bool(algorithm.kernels), bool(algorithm.portable)
-    assert has == (name in WITH_KERNEL, True)
+def test_no_routing_is_left_out_of_that():
+    assert {*ROUTINGS} == {*kc.layers.ROUTINGS}
 
 
 @pytest.mark.parametrize("name", [*ROUTINGS, "conv2d-em", "class-em"])

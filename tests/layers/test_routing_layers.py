@@ -15,7 +15,7 @@ from tests.layers.cases import DENSE, ROUTINGS, Case, of, wrapped
 
 def over(argument, values):
     """JAX compiles each eager op for each shape, so there the first four stand in."""
-    dear = {*values} - {*cases.WITH_KERNEL[:4]} if BACKEND == "jax" else ()
+    dear = {*values} - {*cases.FIRST_FOUR} if BACKEND == "jax" else ()
     each = [
         pytest.param(value, id=name, marks=[pytest.mark.slow] * (name in dear))
         for name, value in values.items()
@@ -64,7 +64,7 @@ def large_route_cases():
     for name in cases.ROUTINGS:
         make = ROUTINGS[name]
         # The first four cover JAX's loop over blocks, which is dear to compile.
-        is_dear = BACKEND == "jax" and name not in cases.WITH_KERNEL[:4]
+        is_dear = BACKEND == "jax" and name not in cases.FIRST_FOUR
         marks = [pytest.mark.slow] * is_dear
         # Residual votes do not fold, so those that weigh them hold them whole.
         for transform in ["linear"] + ["residual"] * (name not in cases.WEIGHING):
@@ -142,15 +142,10 @@ def test_untied_interests_match_numpy_with_no_gradient_through_the_couplings(pat
     checks.assert_matches_oracle(case, plan.SMALLEST_FOLDED_BATCH, compute_path=path)
 
 
-@pytest.mark.parametrize("kind", ["convolution", "votes"])
-def test_self_attention_says_where_it_has_no_kernel(kind):
+def test_self_attention_has_no_kernel_for_given_votes():
     layer = cases.self_attention(compute_path="kernel")
-    if kind == "votes":
-        with pytest.raises(ValueError, match="needs a built-in transform"):
-            layer([np.ones((2, *shape), "float32") for shape in cases.VOTES])
-    else:
-        with pytest.raises(ValueError, match="takes no convolution"):
-            kc.ConvCapsule1D(layer, 2)(np.ones((2, 5, 3, 4), "float32"))
+    with pytest.raises(ValueError, match="needs a built-in transform"):
+        layer([np.ones((2, *shape), "float32") for shape in cases.VOTES])
 
 
 @pytest.mark.parametrize(

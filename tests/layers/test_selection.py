@@ -130,11 +130,8 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
         assert not any(np.any(x) for x in (scores, *gradients))
 
 
-@pytest.mark.parametrize(
-    "name, path",
-    [(name, "kernel") for name in cases.WITH_KERNEL]
-    + [(name, "portable") for name in cases.ROUTINGS],
-)
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+@pytest.mark.parametrize("name", cases.ROUTINGS)
 def test_an_empty_batch_gives_an_empty_result(name, path):
     routing = cases.ROUTINGS[name](compute_path=path)
     shapes = [y.shape for y in arrays(routing(np.ones((0, 6, 4), "float32")))]
@@ -151,11 +148,12 @@ def test_an_empty_batch_passes_the_wrappers_and_the_ops():
 
 def spoiled_cases():
     for name in [*cases.ROUTINGS, "spectral-svd"]:
-        has_kernel = name in cases.WITH_KERNEL
+        has_kernel = name in cases.ROUTINGS
+        is_first = name in cases.FIRST_FOUR
         for path in ["auto", "portable"][: 1 + has_kernel]:
             for bad in np.inf, np.nan:
                 # JAX compiles each twice, and the contract has a NaN for every routing.
-                is_dear = BACKEND == "jax" and not (has_kernel and bad == np.inf)
+                is_dear = BACKEND == "jax" and not (is_first and bad == np.inf)
                 yield pytest.param(name, path, bad, marks=[pytest.mark.slow] * is_dear)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from keras_caps.ops.fused import blocks
-from keras_caps.ops.fused.pooling import Pooling
+from keras_caps.ops.fused.lengths import PoolingByLength
 from keras_caps.ops.fused.sweep import Tile
 from keras_caps.ops.lanes import Array, Index, Lanes, Variable, loop, maximum, where
 
@@ -19,7 +19,7 @@ def _groups(tile: Tile, *arrays: Array) -> Iterator[tuple]:
         yield tile.largest(longest), *parts
 
 
-class AgglomerativeKernels(Pooling):
+class AgglomerativeKernels(PoolingByLength):
     remembers = False
 
     def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:

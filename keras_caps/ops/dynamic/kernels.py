@@ -1,6 +1,6 @@
 """The fused path of dynamic routing."""
 
-from keras_caps.ops.fused.pooling import Pooling
+from keras_caps.ops.fused.lengths import PoolingByLength
 from keras_caps.ops.fused.sweep import Tile
 from keras_caps.ops.lanes import Array, Index, Lanes, loop
 
@@ -14,7 +14,7 @@ def _slope(length: Lanes) -> Lanes:
     return 2 * length * shrink * shrink
 
 
-class DynamicKernels(Pooling):
+class DynamicKernels(PoolingByLength):
     remembers = True
 
     @property

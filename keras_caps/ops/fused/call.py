@@ -89,8 +89,11 @@ class Fused:
 
         out = out or [empty(*x.shape) for x in inputs]
         of_weights, of_settings = self.wiring.split(out[2:])
-        self._back_to_parents(layout, given, of_settings)
-        self._back_to_children(layout, given, out[:2], of_weights)
+        by_child = self.kernels.settings_by_child
+        self._back_to_parents(layout, given, () if by_child else of_settings)
+        sums = _numbered("of_weight", of_weights)
+        sums |= _numbered("of_setting", of_settings if by_child else ())
+        self._back_to_children(layout, given, out[:2], sums)
         if self._normalizes:
             _normalize(inputs[2], of_weights[0], True)
         return out
@@ -150,7 +153,7 @@ class Fused:
             x[...] = sums[at : at + x.size].reshape(x.shape)
 
     def _back_to_children(
-        self, layout: Layout, given: Arguments, out: Arrays, of_weights: Arrays
+        self, layout: Layout, given: Arguments, out: Arrays, sums: Arguments
     ) -> None:
         pulling, copies = layout.pulling
         # Where the children were padded or repeated, so is their gradient at first.
@@ -158,10 +161,10 @@ class Fused:
             x if x.shape == given[name].shape else empty(*given[name].shape)
             for x, name in zip(out, ("pose", "activation"), strict=True)
         )
-        parts = [x if copies == 1 else empty(copies, *x.shape) for x in of_weights]
+        parts = [x if copies == 1 else empty(copies, *x.shape) for x in sums.values()]
         for part in parts:
             part.fill(0)
-        given = given | pulling | _numbered("of_weight", parts)
+        given = given | pulling | dict(zip(sums, parts, strict=True))
         given |= {"of_child_pose": of_pose, "of_child_activation": of_activation}
         launch(
             Pull(self.kernels, layout.sizes),
@@ -170,7 +173,7 @@ class Fused:
             **given,
         )
 
-        for part, x in zip(parts, of_weights, strict=True) if copies > 1 else ():
+        for part, x in zip(parts, sums.values(), strict=True) if copies > 1 else ():
             part.sum(axis=0, out=x)
         if layout.repeats > 1:
             of_activation.sum(axis=1, out=out[1])

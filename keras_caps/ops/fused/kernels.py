@@ -14,12 +14,15 @@ class Kernels:
 
     Attributes:
         lone_parents: No parent depends on another, so they can fill the lanes too.
+        settings_by_child: The settings have rows as the transform's weights do, and
+            `pull` adds to their gradients, `given.of_setting0` and so on.
         bundle_lanes: About how many lanes of votes a bundle should have.
         fewest_in_bundle: Its children all the same.
     """
 
     algorithm: Any
     lone_parents: ClassVar[bool] = False
+    settings_by_child: ClassVar[bool] = False
     bundle_lanes: ClassVar[int] = 1280
     fewest_in_bundle: ClassVar[int] = 4
 
@@ -48,7 +51,7 @@ class Kernels:
         raise NotImplementedError
 
     def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
-        """Makes `bundle.gradients`, and adds to those of its activations."""
+        """Makes `bundle.gradients`, and adds to those of its activations and poses."""
         raise NotImplementedError
 
 
@@ -106,5 +109,7 @@ class Pull(_Stage):
                 tile = Tile(self.sizes, given, tile_number)
                 bundle, kept = tile.bundle(number, own[4]), self._kept(tile)
                 blocks.clear(of_activation, bundle.count)
+                if transform := self.sizes.transform:
+                    blocks.clear(bundle.of_pose, bundle.count * transform.child_dim)
                 self.kernels.pull(bundle, kept, self._work(tile), of_activation)
                 bundle.pull_back(of_activation)

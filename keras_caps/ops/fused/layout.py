@@ -124,6 +124,7 @@ class Layout:
             holds=not folds and cost * (kernels.sweeps - 1) > _DEARER_THAN_MEMORY,
             folds=folds,
             couplings=couplings,
+            lone_links=bool(window and not window.shares_children),
         )
 
         tables = self._links(self.sizes.bundle)

@@ -4,14 +4,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from keras_caps.ops.fused import blocks
-from keras_caps.ops.fused.functions import inverse_root
 from keras_caps.ops.fused.kernels import Kernels
 from keras_caps.ops.fused.pools import Terms, pool_of
 from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
-from keras_caps.ops.lanes import Arena, Array, Index, Lanes, Whole, loop, when
+from keras_caps.ops.lanes import Arena, Array, Index, loop, when
 
 
-def _weigh(bundle: Bundle, table: Array) -> None:
+def weigh(bundle: Bundle, table: Array) -> None:
     for row, j in bundle.cells():
         table[row, j] *= bundle.activation[j]
 
@@ -19,9 +18,9 @@ def _weigh(bundle: Bundle, table: Array) -> None:
 class Pooling(Kernels):
     """Each round sums `softmax(<vote, query>) * vote`, the votes being weighted.
 
-    The first query is zero. The next is `gain` times the sum's direction, added to the
-    last query if the routing `remembers`. If it `detaches` its couplings, no gradient
-    goes through them.
+    The first query is zero, and the next is the parents' `answer` to that sum. If the
+    routing `remembers`, the answer adds to the last query. If it `detaches` its
+    couplings, no gradient goes through them.
     """
 
     remembers: ClassVar[bool]
@@ -39,28 +38,24 @@ class Pooling(Kernels):
     ) -> None:
         """Adds to the gradient of the settings that `offset` read."""
 
-    def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:
-        """For the query of `round_`, from the length of the sum before it."""
+    def answer(self, tile: Tile, kept: Any, t: Index) -> None:
+        """From the sums in `kept.direction[t]`, makes any next query."""
         raise NotImplementedError
 
-    def gain_gradient(
-        self,
-        tile: Tile,
-        round_: Index,
-        length: Lanes,
-        of_gain: Lanes,
-        of_settings: Array,
-    ) -> Any:
-        """Gives the length's gradient, and adds to the settings'."""
-        raise NotImplementedError
-
-    def activate(self, tile: Tile, length: Array, activation: Array) -> None:
-        raise NotImplementedError
-
-    def activate_gradient(
-        self, tile: Tile, length: Array, of_activation: Array
+    def answer_gradient(
+        self, tile: Tile, kept: Any, work: Any, t: Index, of_settings: Array
     ) -> None:
-        """In place, to the gradient of the last round's lengths."""
+        """From `work.of_query`, which is of the round after, to `work.of_total[t]`."""
+        raise NotImplementedError
+
+    def conclude(self, tile: Tile, kept: Any) -> None:
+        """Makes the results, once the last round is answered."""
+        raise NotImplementedError
+
+    def conclude_gradient(
+        self, tile: Tile, kept: Any, work: Any, of_settings: Array
+    ) -> None:
+        """From the results' gradients to the last of `work.of_total`."""
         raise NotImplementedError
 
     def kept(self, new: Arena, counts: Counts) -> Any:
@@ -103,45 +98,23 @@ class Pooling(Kernels):
                     bundle.spread_evenly(table)
                 with when(0, t):
                     votes.agree(bundle, kept.wanted[t], table)
-                    _weigh(bundle, table)
+                    weigh(bundle, table)
                     bundle.softmax(table)
                     bundle.save(table, kept.couplings[t - 1])
                 bundle.return_couplings(table, last - t)
                 with when(0, t):
                     self.offset(bundle, table)
-                _weigh(bundle, table)
+                weigh(bundle, table)
                 votes.pool(bundle, table, kept.pooled[t])
             total = kept.direction[t]
             blocks.clear(total, tile.parents * dim)
             votes.unfold(kept.pooled[t], total)
-            for p in loop(tile.parents):
-                squared = blocks.dot(dim, total[p], total[p])
-                inverse = inverse_root(squared)
-                kept.length[t, p] = length = squared * inverse
-                for d in loop(dim):
-                    total[p, d] *= inverse
-                with when(t, last):
-                    gain = self.gain(tile, t + 1, length)
-                    for d in loop(dim):
-                        old = kept.query[t, p, d] if self.remembers else 0
-                        kept.query[t + 1, p, d] = gain * total[p, d] + old
-        self.activate(tile, kept.length[last], kept.activation)
+            self.answer(tile, kept, t)
+        self.conclude(tile, kept)
 
     def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
         dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
-
-        def to_total(
-            t: Whole, p: Index, upstream: Array, gain: Any, of_length: Any
-        ) -> None:
-            direction, length = kept.direction[t, p], kept.length[t, p]
-            scale = gain * inverse_root(length * length)
-            along = of_length - scale * blocks.dot(dim, upstream, direction)
-            for d in loop(dim):
-                work.of_total[t, p, d] = scale * upstream[d] + along * direction[d]
-
-        self.activate_gradient(tile, kept.length[last], work.of_activation)
-        for p in loop(tile.parents):
-            to_total(last, p, work.of_pose[p], 1, work.of_activation[p])
+        self.conclude_gradient(tile, kept, work, of_settings)
         first = self._first_differentiated
         for done in loop(last - first):
             t = last - done
@@ -151,23 +124,17 @@ class Pooling(Kernels):
                 couplings, table = bundle.table(), bundle.table()
                 bundle.load(kept.couplings[t - 1], couplings)
                 votes.agree(bundle, work.of_pooled[t], table)
-                _weigh(bundle, table)
+                weigh(bundle, table)
                 self.offset_gradient(bundle, table, of_settings)
                 bundle.add_upstream(table, done)
                 bundle.softmax_gradient(couplings, table)
                 bundle.save(table, work.of_logits[t - 1])
-                _weigh(bundle, table)
+                weigh(bundle, table)
                 votes.pool(bundle, table, work.of_wanted[t])
             with when(done, 1 if self.remembers else last):
                 blocks.clear(work.of_query, tile.parents * dim)
             votes.unfold(work.of_wanted[t], work.of_query)
-            for p in loop(tile.parents):
-                length = kept.length[t - 1, p]
-                of_gain = blocks.dot(dim, work.of_query[p], kept.direction[t - 1, p])
-                of_length = self.gain_gradient(tile, t, length, of_gain, of_settings)
-                to_total(
-                    t - 1, p, work.of_query[p], self.gain(tile, t, length), of_length
-                )
+            self.answer_gradient(tile, kept, work, t - 1, of_settings)
         votes.fold(work.of_total[first], work.of_pooled[first])
 
     def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:

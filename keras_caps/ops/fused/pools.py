@@ -102,8 +102,8 @@ class FoldedPool(MadePool):
         self, bundle: Bundle, parts: Sequence[Terms], of_activation: Array
     ) -> None:
         size, width, of_pose = self.sizes.bundle, self.sizes.width, bundle.of_pose
-        puts = blocks.setting(of_pose), blocks.adding_to(of_pose)
-        for (factors, vectors, count), put in zip(parts, puts, strict=True):
+        for number, (factors, vectors, count) in enumerate(parts):
+            put = blocks.adding_to(of_pose) if number else blocks.setting(of_pose)
             operands = factors.shaped(size).flipped(), vectors.shaped(width)
             blocks.multiply(size, width, count * self.sizes.parents, *operands, put)
         for j in loop(bundle.count):

@@ -137,13 +137,18 @@ class _Example(Tile):
         return bundle
 
     def of_parent(self, setting: Array, parent: Index) -> Lanes:
-        first, out = parent % self.sizes.parents * WIDTH, scratch(1)
-        rows = setting.shaped(1).at(first)
-        blocks.to_lanes(rows, least(WIDTH, self.single.parents - first), 1, out)
-        return out[0]
+        first, last = parent % self.sizes.parents * WIDTH, self.single.parents - 1
+        count = self.single.parents - first
+        return keep_first(count, setting.at(first).read(count), setting[last])
 
     def largest(self, x: Lanes) -> Lanes:
         return across_lanes(x, lambda a, b: maximum(a, b) + 0 * b)
+
+    def total(self, group: Array) -> Lanes:
+        total = Variable()
+        for vector, count in self.single.vectors():
+            total += keep_first(count, group[vector])
+        return across_lanes(total, operator.add)
 
 
 class _Children(Bundle):
@@ -159,17 +164,17 @@ class _Children(Bundle):
     def save(self, table: Array, store: Array) -> None:
         """The backward pass starts again, with examples for lanes."""
 
-    def softmax(self, table: Array) -> None:
+    def _softmax(self, table: Array, links: Whole) -> None:
         # In three passes, each of which has independent children to overlap.
-        each = scratch(self.sizes.bundle)
+        each, rows = scratch(self.sizes.bundle), links * self.sizes.parents
         for j in loop(self.count):
             top = Variable(float("-inf"))
-            for row in loop(self.rows):
+            for row in loop(rows):
                 top.set(maximum(top, table[row, j]))
             each[j] = across_lanes(top, maximum)
         for j in loop(self.count):
             total = Variable()
-            for link in loop(self.link_count):
+            for link in loop(links):
                 for vector, count in self.tile.single.vectors():
                     row = link * self.sizes.parents + vector
                     table[row, j] = weight = exp(table[row, j] - each[j])
@@ -177,5 +182,5 @@ class _Children(Bundle):
             each[j] = total
         for j in loop(self.count):
             inverse = 1 / across_lanes(each[j], operator.add)
-            for row in loop(self.rows):
+            for row in loop(rows):
                 table[row, j] *= inverse

@@ -54,6 +54,7 @@ class Sizes:
         holds: The votes are made once and kept.
         folds: They are never made: see `pools.FoldedPool`.
         couplings: The couplings are a result.
+        lone_links: A child's couplings sum to one in each window, and not over all.
     """
 
     parents: int
@@ -66,6 +67,7 @@ class Sizes:
     holds: bool
     folds: bool
     couplings: bool
+    lone_links: bool
 
     @property
     def width(self) -> int:
@@ -111,6 +113,13 @@ class Tile:
     def largest(self, x: Lanes) -> Lanes:
         """Finishes a maximum over parents, which may lie in the lanes too."""
         return x
+
+    def total(self, group: Array) -> Lanes:
+        """The sum over the parents of a group."""
+        total = Variable()
+        for p in loop(self.sizes.parents):
+            total += group[p]
+        return total
 
     def hold_votes(self) -> None:
         for number in loop(self.given.bundle_count) if self.held else ():
@@ -175,17 +184,27 @@ class Bundle:
             return self.tile.held[self._links[link, 0]].at(self._links[link, 1])
         return self._votes[link]
 
-    def _weights(self, name: str, link: Whole, child: Whole, skip: Whole = 0) -> list:
-        row = (self._links[link, 1] + child) % self.given.weight_rows + skip
+    def weight_row(self, link: Whole, child: Whole) -> Index:
+        return (self._links[link, 1] + child) % self.given.weight_rows
+
+    def gradient_row(self, link: Whole, child: Whole) -> Index:
+        """That row in the bundle's own copy of the sums."""
+        return self.weight_row(link, child) + self._copy * self.given.weight_rows
+
+    def _weights(self, name: str, row: Index) -> list:
         return [
             getattr(self.given, f"{name}{i}").shaped(size)[row]
             for i, size in enumerate(self.sizes.weights)
         ]
 
     def of_weights(self, link: Whole, child: Whole) -> list:
-        return self._weights(
-            "of_weight", link, child, self._copy * self.given.weight_rows
-        )
+        return self._weights("of_weight", self.gradient_row(link, child))
+
+    def poses(self) -> Array:
+        """`[child, child_dim]`. They were read already unless the votes are held."""
+        assert self.sizes.transform
+        each = self.sizes.transform.child_dim
+        return self._read(self.given.pose, each) if self.tile.held else self.pose
 
     def make_votes(self) -> None:
         sizes, size = self.sizes, self.count * self.sizes.dim
@@ -197,7 +216,7 @@ class Bundle:
         for link in () if sizes.folds else loop(self.link_count):
             votes = self._votes_of(link)
             for j in loop(self.count):
-                weights = self._weights("weight", link, j)
+                weights = self._weights("weight", self.weight_row(link, j))
                 sizes.transform.vote(self.pose[j], weights, votes[j])
                 for axis, entry in enumerate(sizes.coordinates):
                     places = self.given.coordinates.shaped(len(sizes.coordinates))
@@ -212,20 +231,18 @@ class Bundle:
             for rows, of_votes in self._given_votes(self.given.of_child_pose):
                 blocks.from_lanes(of_votes, self.tile.count, size, rows)
             return
-        each = transform.child_dim
-        pose = self._read(self.given.pose, each) if self.tile.held else self.pose
         if not self.sizes.folds:
-            blocks.clear(self.of_pose, self.count * each)
+            pose = self.poses()
             for link in loop(self.link_count):
                 for j in loop(self.count):
                     transform.pull_back(
                         pose[j],
-                        self._weights("weight", link, j),
+                        self._weights("weight", self.weight_row(link, j)),
                         self._votes[link, j],
                         self.of_pose[j],
                         self.of_weights(link, j),
                     )
-        self._write(self.of_pose, self.given.of_child_pose, each)
+        self._write(self.of_pose, self.given.of_child_pose, transform.child_dim)
 
     def table(self, *leading: int) -> Array:
         rows = self.sizes.links * self.sizes.parents
@@ -254,9 +271,17 @@ class Bundle:
             table[row, j] = place.read()
             place.at(self.count).prefetch()
 
+    def _rivals(self) -> Iterator[tuple[Whole, Whole]]:
+        """The first row, and the links, of each run that competes for a child."""
+        if not self.sizes.lone_links:
+            yield 0, self.link_count
+            return
+        for link in loop(self.link_count):
+            yield link * self.sizes.parents, 1
+
     def spread_evenly(self, table: Array) -> None:
         rows = Variable()
-        for _ in loop(self.link_count):
+        for _ in loop(1 if self.sizes.lone_links else self.link_count):
             rows += self.tile.parents_in_group
         share = 1 / rows
         for row, j in self.cells():
@@ -324,24 +349,32 @@ class Bundle:
                         of_votes[j, d] = value
 
     def softmax(self, table: Array) -> None:
-        """In place, over all the parents of each child."""
+        """In place, over the parents that compete for each child."""
+        for first, links in self._rivals():
+            self._softmax(table.at(first), links)
+
+    def _softmax(self, table: Array, links: Whole) -> None:
+        rows = links * self.sizes.parents
         for j in loop(self.count):
             top, total = Variable(float("-inf")), Variable()
-            for row in loop(self.rows):
+            for row in loop(rows):
                 top.set(maximum(top, table[row, j]))
-            for row in loop(self.rows):
+            for row in loop(rows):
                 table[row, j] = weight = exp(table[row, j] - top)
                 total += weight
             inverse = 1 / total
-            for row in loop(self.rows):
+            for row in loop(rows):
                 table[row, j] *= inverse
 
     def softmax_gradient(self, couplings: Array, table: Array) -> None:
         """In place, from the couplings' gradient to that of their logits."""
-        for j in loop(self.count):
-            average = blocks.dot(self.rows, couplings.across(j), table.across(j))
-            for row in loop(self.rows):
-                table[row, j] = couplings[row, j] * (table[row, j] - average)
+        for first, links in self._rivals():
+            own, part = couplings.at(first), table.at(first)
+            rows = links * self.sizes.parents
+            for j in loop(self.count):
+                average = blocks.dot(rows, own.across(j), part.across(j))
+                for row in loop(rows):
+                    part[row, j] = own[row, j] * (part[row, j] - average)
 
     def _coupling_rows(self, array: Array) -> Iterator[tuple[Index, Array]]:
         slots = self.given.slots

@@ -1,6 +1,7 @@
 """Inverted dot-product attention routing (Tsai et al. 2020)."""
 
 import dataclasses
+from typing import Any
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks
@@ -28,3 +29,8 @@ class InvertedAttention(Algorithm):
 
     def portable(self, votes: Votes, gamma: Tensor, beta: Tensor) -> Routed:
         return portable.route(votes, gamma, beta, self.iterations)
+
+    def kernels(self) -> Any:
+        from keras_caps.ops.inverted_attention.kernels import InvertedAttentionKernels
+
+        return InvertedAttentionKernels(self)

@@ -8,12 +8,12 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Children
 from keras_caps.ops.vectors import einsum
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 def standardized(x: Tensor, axis: int) -> Tensor:
     x = x - ops.mean(x, axis=axis, keepdims=True)
-    return x * ops.rsqrt(ops.mean(x * x, axis=axis, keepdims=True) + _EPSILON)
+    return x * ops.rsqrt(ops.mean(x * x, axis=axis, keepdims=True) + EPSILON)
 
 
 def route(children: Children, gamma: Tensor, beta: Tensor, iterations: int) -> Tensors:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from keras_caps.ops.fused.functions import exp
-from keras_caps.ops.fused.pooling import Pooling
+from keras_caps.ops.fused.lengths import PoolingByLength
 from keras_caps.ops.fused.sweep import Bundle, Tile
 from keras_caps.ops.lanes import Array, Index, Lanes, loop, where
 
@@ -20,26 +20,28 @@ def _query_scale(tile: Tile) -> float:
     return tile.parents_in_group / math.sqrt(tile.sizes.dim)
 
 
-def _cells(bundle: Bundle) -> Iterator[tuple[Index, Index, Index]]:
-    """Each parent and child, and where the child's row of the bias starts."""
-    for j in loop(bundle.count):
-        row = (bundle.first + j) % bundle.given.weight_rows
-        for p in loop(bundle.sizes.parents):
-            yield p, j, row * bundle.tile.parents_in_group
+def _cells(bundle: Bundle) -> Iterator[tuple[Index, Index, Index, Index]]:
+    """Each row and child, where the child's row of the bias starts, and the parent."""
+    for link in loop(bundle.link_count):
+        for j in loop(bundle.count):
+            start = bundle.weight_row(link, j) * bundle.tile.parents_in_group
+            for p in loop(bundle.sizes.parents):
+                yield link * bundle.sizes.parents + p, j, start, p
 
 
-class SelfAttentionKernels(Pooling):
+class SelfAttentionKernels(PoolingByLength):
     remembers = False
 
     def offset(self, bundle: Bundle, couplings: Array) -> None:
-        for p, j, start in _cells(bundle):
-            couplings[p, j] += bundle.tile.of_parent(bundle.given.setting0.at(start), p)
+        bias = bundle.given.setting0
+        for row, j, start, p in _cells(bundle):
+            couplings[row, j] += bundle.tile.of_parent(bias.at(start), p)
 
     def offset_gradient(
         self, bundle: Bundle, of_couplings: Array, of_settings: Array
     ) -> None:
-        for p, j, start in _cells(bundle):
-            of_settings[start + p] += of_couplings[p, j]
+        for row, j, start, p in _cells(bundle):
+            of_settings[start + p] += of_couplings[row, j]
 
     def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:
         return length * _query_scale(tile)

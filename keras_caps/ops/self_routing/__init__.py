@@ -1,6 +1,7 @@
 """Self-routing (Hahn, Pyeon and Kim 2019)."""
 
 import dataclasses
+from typing import Any
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children
@@ -24,3 +25,8 @@ class SelfRouted(Algorithm):
 
     def portable(self, votes: Votes, kernel: Tensor, bias: Tensor) -> Routed:
         return portable.route(votes, kernel, bias)
+
+    def kernels(self) -> Any:
+        from keras_caps.ops.self_routing.kernels import SelfKernels
+
+        return SelfKernels(self)

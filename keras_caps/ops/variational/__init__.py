@@ -1,6 +1,7 @@
 """Variational Bayes routing (Ribeiro, Leontidis and Kollias 2020)."""
 
 import dataclasses
+from typing import Any
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks
@@ -24,3 +25,8 @@ class Variational(Algorithm):
 
     def portable(self, votes: Votes) -> Routed:
         return portable.route(votes, self.iterations)
+
+    def kernels(self) -> Any:
+        from keras_caps.ops.variational.kernels import VariationalKernels
+
+        return VariationalKernels(self)

@@ -11,15 +11,15 @@ from keras import ops
 
 from keras_caps.backend import Tensor
 
-_SHIFT = 6
+SHIFT = 6
 
 
 def digamma(x: Tensor) -> Tensor:
     """To 1e-7 from 1 on: the asymptotic series at `x + 6`, and the steps back."""
-    steps = ops.expand_dims(x, -1) + ops.arange(_SHIFT, dtype=x.dtype)
-    inverse = 1 / (x + _SHIFT)
+    steps = ops.expand_dims(x, -1) + ops.arange(SHIFT, dtype=x.dtype)
+    inverse = 1 / (x + SHIFT)
     squared = inverse * inverse
-    series = ops.log(x + _SHIFT) - inverse / 2 - squared * (1 / 12 - squared / 120)
+    series = ops.log(x + SHIFT) - inverse / 2 - squared * (1 / 12 - squared / 120)
     return series - ops.sum(1 / steps, axis=-1)
 
 
