@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import keras
+import keras_tuner
 import numpy as np
 import pytest
 
@@ -13,7 +14,9 @@ import keras_caps as kc
 from keras_caps import experiments
 from keras_caps.experiments.images.classification import build_classifier
 from keras_caps.experiments.shapes.grouping import build_grouping
+from keras_caps.tuning import search
 from keras_caps_cli import cohorts, image_data
+from keras_caps_cli.jobs import tune
 from tests.backends import assert_all_close
 from tests.images import bar_splits, shape_splits, write_idx
 from tests.toy_stays import SMALL, toy_cohort
@@ -142,6 +145,22 @@ def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
         assert layers(head=calls[0]["head"], **given) == layers(**given)
     with pytest.raises(ValueError, match="gru model has no setting head"):
         layers(head=calls[0]["head"], model="gru")
+
+
+def test_the_tuning_example_searches_the_capsules_that_it_writes_out(run, monkeypatch):
+    monkeypatch.setattr(tune, "load_cohort", lambda flags: toy_cohort())
+    monkeypatch.setattr(search, "search", lambda *_, **options: "")
+    variables, _ = run("tune")
+    hp = keras_tuner.HyperParameters()
+    hp.Fixed("capsule_dropout", 0.1)
+
+    def layers(hypermodel):
+        keras.backend.clear_session()
+        return hypermodel.build(hp).get_config()
+
+    written = variables["hypermodel"]
+    assert written._head is variables["capsules"]
+    assert layers(written) == layers(tune.make_hypermodel(variables["flags"])[0])
 
 
 @pytest.mark.usefixtures("few_trees")

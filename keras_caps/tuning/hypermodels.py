@@ -1,6 +1,7 @@
 """A hypermodel for each task. Each holds its data, and trains as the examples do."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -150,16 +151,20 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     Args:
         cohort: The data. Its test split is not read.
+        head: Your own capsules, as `phenotyping_network` takes them. A search does
+            not record it, so after changing it use another folder.
         **fixed: Settings of `train_phenotyping`, which are then not searched.
             Also `routings`, a list of the routings to choose from.
     """
 
-    def __init__(self, cohort: Cohort, **fixed: Any) -> None:
+    def __init__(
+        self, cohort: Cohort, *, head: Callable[..., Any] | None = None, **fixed: Any
+    ) -> None:
         kind = "micro" if cohort.primary_label is None else "primary"
         is_number = cohort.primary_label in cohort.kinds.kinds or not cohort.kinds.risks
         score = "val_spearman" if is_number else f"val_{kind}_auroc"
         super().__init__(PHENOTYPING, score, fixed)
-        self.cohort = cohort
+        self.cohort, self._head = cohort, head
         self._data = EncodedCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,7 +173,7 @@ class PhenotypingHyperModel(TaskHyperModel):
     def _network(self, settings: dict[str, Any]) -> keras.Model:
         if settings["steps"] != self._data.steps:
             self._data = EncodedCohort(self.cohort, settings["steps"])
-        return self._data.network(settings)
+        return self._data.network(settings, self._head)
 
     def _train(self, model: keras.Model, settings: dict, **options: Any) -> History:
         return fit_network(model, self._data, settings, **options)

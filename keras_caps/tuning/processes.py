@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+
+import cloudpickle
 
 from keras_caps.experiments.runs.devices import gpu_count
 from keras_caps.experiments.runs.errors import InputError
@@ -81,7 +82,8 @@ class _Team:
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):
             job = dataclasses.replace(self.job, after_crash=after_crash)
-            pickle.dump(job, process.stdin)
+            # It can send a function of the user's script, which no worker can import.
+            cloudpickle.dump(job, process.stdin)
             process.stdin.flush()
 
     def stop(self) -> None:

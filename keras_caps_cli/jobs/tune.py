@@ -56,8 +56,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, out="runs/tune", devices=False)
 
 
-def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
-    """The task's hypermodel, and the name of its data."""
+def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, str]:
+    """The task's hypermodel, and the name of its data. `head` is for phenotyping."""
     from keras_caps import tuning
     from keras_caps.experiments import InputError
     from keras_caps.experiments.images.classification import fingerprint
@@ -86,7 +86,9 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
         flags.dataset = flags.dataset or "mimic3"
         cohort = load_cohort(flags)
         name = f"{cohort.name} ({cohort.fingerprint()})"
-        return tuning.PhenotypingHyperModel(cohort, **fixed, **preset(flags)), name
+        return tuning.PhenotypingHyperModel(
+            cohort, head=head, **fixed, **preset(flags)
+        ), name
     if flags.task == "shapes":
         splits, kind = load_shapes(flags.limit), tuning.GroupingHyperModel
     else:

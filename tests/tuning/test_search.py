@@ -7,16 +7,20 @@ import signal
 import keras
 import pytest
 
-from keras_caps.tuning import ImageHyperModel, processes
+from keras_caps.tuning import PhenotypingHyperModel, processes
 from keras_caps.tuning import search as searching
 from keras_caps.tuning.leaderboard import read_trials
 from keras_caps_cli.main import main
-from tests.images import bar_splits, write_idx
+from tests.images import write_idx
+from tests.toy_stays import toy_cohort
 
 
 def search(out, **options):
-    hypermodel = ImageHyperModel(bar_splits(), epochs=1, batch_size=16)
-    return searching.search(hypermodel, out, data="bars", tuner="random", **options)
+    def head(features, routing, *, sizes, **_):  # No worker can import it.
+        return keras.layers.Dense(sizes["label_capsules"], name="mine")(features)
+
+    hypermodel = PhenotypingHyperModel(toy_cohort(), head=head, epochs=1)
+    return searching.search(hypermodel, out, data="toy", tuner="random", **options)
 
 
 def on_each_tick(monkeypatch, action):
@@ -55,6 +59,8 @@ def test_a_killed_search_resumes_and_a_trial_killed_twice_is_failed(
     statuses = read_trials(folder).sort_values("trial").status
     assert list(statuses) == ["completed", "completed", "failed"]
     assert weights.stat().st_mtime_ns == first_written
+    winner = keras.saving.load_model(tmp_path / "model.keras")
+    assert winner.get_layer("core").get_layer("mine").built
 
 
 @pytest.mark.slow
