@@ -73,8 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     choices = parser.add_subparsers(dest="job", required=True, metavar="JOB")
     for name in JOBS:
         summary = (_module(name).__doc__ or "").partition("\n")[0]
-        aliases = [name.replace("_", "-")] if "_" in name else []
-        choices.add_parser(name, aliases=aliases, help=summary)
-    name = parser.parse_args(words[:1]).job.replace("-", "_")
-    with job(name, words[1:], prog=f"keras-caps {name}") as flags:
+        choices.add_parser(name.replace("_", "-"), help=summary)
+    # A job may be spelled with underscores too, as its example is.
+    typed = parser.parse_args([word.replace("_", "-") for word in words[:1]]).job
+    name = typed.replace("-", "_")
+    with job(name, words[1:], prog=f"keras-caps {typed}") as flags:
         _module(name).run(flags)

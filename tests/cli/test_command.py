@@ -26,6 +26,15 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"keras-caps {VERSION}\n"
 
 
+@pytest.mark.parametrize("job", ["shapes-study", "shapes_study"])
+def test_a_job_takes_either_spelling_and_shows_the_manuals(job, capsys):
+    for words in ["--help"], [job, "--help"]:
+        with pytest.raises(SystemExit, match="0"):
+            main.main(words)
+        shown = capsys.readouterr().out
+        assert "shapes-study" in shown and "shapes_study" not in shown
+
+
 @pytest.mark.parametrize(
     "path",
     [path for path in sorted(EXAMPLES.glob("*.py")) if path.stem not in STANDALONE],
