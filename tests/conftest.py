@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,26 @@ settings.load_profile("quick")
 
 CACHE = Path(__file__).resolve().parents[1] / ".pytest_cache" / "kernels"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as slow the cases of a sweep that its `sampled` mark does not name."""
+    found = yield
+    cases = found if isinstance(found, list) else []
+    if cases and (mark := cases[0].get_closest_marker("sampled")):
+        named = {case.callspec.id: case for case in cases}
+        assert {*mark.args} <= {*named}, f"{cases[0].originalname} has only {[*named]}"
+        # PyTorch traces nothing, so there the whole sweep is cheap.
+        if os.environ.get("KERAS_BACKEND") != "torch":
+            for name in named.keys() - mark.args:
+                named[name].add_marker(pytest.mark.slow)
+    return found
+
+
+def pytest_collection_finish():
+    # Or else each of Keras's own collections goes through all that was imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

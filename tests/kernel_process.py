@@ -76,6 +76,8 @@ def main():
             ("spectral", "dense", "residual"),
             ("em", "conv1d", "matrix"),
             ("agglomerative", "shared", "linear"),
+            ("self", "conv1d", "linear"),
+            ("variational", "dense", "linear"),
         ]:
             test_paths.assert_paths_agree(
                 *test_paths.random_case(*words, 0), ["kernel"]

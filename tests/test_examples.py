@@ -82,7 +82,9 @@ def test_the_image_example_writes_out_the_small_network(run, monkeypatch, tmp_pa
     run("image_classification", "--data", write_idx(tmp_path))
 
     def layers(settings, *build):
-        keras.backend.clear_session()  # so that the layers' names repeat
+        keras.backend.clear_session(
+            free_memory=False
+        )  # so that the layers' names repeat
         return build_classifier(bar_splits(), settings, *build).get_config()
 
     for routing in kc.layers.ROUTINGS:
@@ -137,7 +139,7 @@ def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
     assert "head" not in calls[1]
 
     def layers(**settings):
-        keras.backend.clear_session()
+        keras.backend.clear_session(free_memory=False)
         encoding = kc.models.SeriesEncoding(2)
         return kc.models.phenotyping_network(encoding, ["a"], **settings).get_config()
 
@@ -155,7 +157,7 @@ def test_the_tuning_example_searches_the_capsules_that_it_writes_out(run, monkey
     hp.Fixed("capsule_dropout", 0.1)
 
     def layers(hypermodel):
-        keras.backend.clear_session()
+        keras.backend.clear_session(free_memory=False)
         return hypermodel.build(hp).get_config()
 
     written = variables["hypermodel"]

@@ -126,6 +126,13 @@ def test_cohort_rules(database):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.sampled(
+    "gzipped",
+    "other_letter_case",
+    "bigquery_timestamps",
+    "parquet",
+    "european_spreadsheet",
+)
 def test_raw_tables_in_any_form(simulated4, tables, form):
     for path in list(tables.glob("*/*.csv")):
         FORMS[form](path)

@@ -305,7 +305,7 @@ CASES = {
     "select": Case(kc.SelectCapsule, DENSE, np_layers.select, **PLAIN),
     "spread-margin": Case(kc.SpreadMargin, [(5,)], np_layers.unchanged, **PLAIN),
 }
-# These have no op that another case lacks, so compiling or converting them is `slow`.
+# These have no op that another case lacks, so converting them is `slow`.
 REPEATS = {
     "em-given-votes", "own-routing", "linear", "matrix", "residual", "primary1d",
     "from-vectors", "pose", "kaggle",

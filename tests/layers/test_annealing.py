@@ -30,6 +30,7 @@ def model_of(*layers, loss="sparse_categorical_crossentropy"):
 
 @annealed
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.sampled("False-eta", "True-temperature")
 def test_only_training_steps_count_and_the_count_is_saved(make, recompute, tmp_path):
     layer = make(falling(2.0, 8, 0.4), recompute=recompute)
     model = model_of(layer)

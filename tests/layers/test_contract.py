@@ -13,7 +13,7 @@ import keras_caps
 from tests import backends
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import checks
-from tests.layers.cases import CASES, REPEATS, packed
+from tests.layers.cases import CASES, packed
 
 
 def over(compiles=False, quick=CASES, **wanted):
@@ -74,6 +74,19 @@ def test_extreme_inputs_give_finite_outputs_and_gradients(case):
 
 
 @over()
+@pytest.mark.sampled(
+    "spectral",
+    "em",
+    "agglomerative",
+    "self",
+    "variational",
+    "interest",
+    "conv1d-dynamic",
+    "class-em",
+    "normalization",
+    "kaggle",
+    "select",
+)
 def test_an_example_depends_on_nothing_else(case):
     model, layer = case.model()
     inputs = case.inputs(5)
@@ -132,8 +145,11 @@ def quick_torch_compile():
         yield
 
 
-# On JAX every other test that trains is compiled too.
-@over(compiles=True, quick=() if BACKEND == "jax" else {*CASES} - REPEATS)
+# On JAX every other test that trains is compiled too, and so is every layer.
+COMPILED = {"spectral", "agglomerative", "conv2d-em", "normalization", "spread-margin"}
+
+
+@over(compiles=True, quick=() if BACKEND == "jax" else COMPILED)
 def test_trains_in_a_compiled_model(case, quick_torch_compile):
     checks.assert_trains(case, compile_options={"jit_compile": True})
 

@@ -97,6 +97,7 @@ TOKENS = np.int32([[7, 3, 9, 0, 0], [1, 2, 3, 4, 5]])
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+@pytest.mark.sampled("spectral", "em", "dynamic", "interest", "self")
 def test_a_masked_model_of_any_length_runs_on_built_in_ops(name, tmp_path):
     model, path = masked_model(name), str(tmp_path / "model.tflite")
     expected = model(TOKENS)
@@ -108,6 +109,7 @@ def test_a_masked_model_of_any_length_runs_on_built_in_ops(name, tmp_path):
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+@pytest.mark.sampled("spectral", "dynamic", "self-attention")
 def test_quantised_weights_are_close_and_quantised_activations_explained(
     name, tmp_path
 ):

@@ -24,10 +24,10 @@ def on(backend):
     return pytest.mark.skipif(backend != BACKEND, reason=f"tests {backend}")
 
 
-def scorer(name):
+def scorer(name, **options):
     """Poses to activations in training mode, and the same in float64 NumPy."""
     case = cases.Case(getattr(cases, name), [(6, 4)], None)
-    _, layer = case.model(trainable=False)
+    _, layer = case.model(trainable=False, **options)
 
     def expected(poses):
         def one(pose):
@@ -71,14 +71,15 @@ def assert_penalty(gradient, expected):
 
 
 @on("tensorflow")
-def test_functions_traced_before_a_save_run_without_the_library(tmp_path):
+@every_routing
+@pytest.mark.sampled("dynamic")
+def test_functions_traced_before_a_save_run_without_the_library(name, tmp_path):
     import tensorflow as tf
 
     inputs = keras.Input((6, 4))
-    scores = [getattr(cases, name)()(inputs)[1] for name in ROUTINGS]
-    model = keras.Model(inputs, keras.ops.concatenate(scores, axis=1))
+    model = keras.Model(inputs, getattr(cases, name)()(inputs)[1])
     model.compile("sgd", "mse")
-    model.fit(POSES, np.zeros((3, 12)), verbose=0)
+    model.fit(POSES, np.zeros((3, 3)), verbose=0)
     model.trainable = False
 
     def saliency(poses):
@@ -115,6 +116,7 @@ for name in ("serve", "saliency"):
 @on("tensorflow")
 @every_routing
 @pytest.mark.parametrize("traced_before", [False, True])
+@pytest.mark.sampled("False-em", "True-dynamic")
 def test_xla_compiles_a_function_around_a_layer(name, traced_before):
     import tensorflow as tf
 
@@ -149,6 +151,7 @@ def run_in(graph, function):
 @on("tensorflow")
 @twice_differentiable
 @in_both_modes
+@pytest.mark.sampled("eager-dynamic", "graph-dynamic")
 def test_tensorflow_gradient_penalties_and_hessians(name, graph):
     import tensorflow as tf
 
@@ -172,6 +175,7 @@ def test_tensorflow_gradient_penalties_and_hessians(name, graph):
 @on("tensorflow")
 @every_routing
 @in_both_modes
+@pytest.mark.sampled("eager-agglomerative", "graph-dynamic", "eager-spectral")
 def test_tensorflow_jacobians_vectorized_maps_and_forward_mode(name, graph):
     import tensorflow as tf
 
@@ -194,10 +198,14 @@ def test_tensorflow_jacobians_vectorized_maps_and_forward_mode(name, graph):
 
 @on("tensorflow")
 @twice_differentiable
-def test_tensorflow_forward_mode_around_a_traced_function_and_its_gradient(name):
+@pytest.mark.parametrize("iterations", [1, 2])
+@pytest.mark.sampled("1-dynamic")
+def test_tensorflow_forward_mode_around_a_traced_function_and_its_gradient(
+    name, iterations
+):
     import tensorflow as tf
 
-    score, expected = scorer(name)
+    score, expected = scorer(name, iterations=iterations)
     score, poses = tf.function(score), tf.constant(POSES)
     score(poses)
     with tf.autodiff.ForwardAccumulator(poses, tf.constant(DIRECTION)) as forward:

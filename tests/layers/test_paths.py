@@ -127,7 +127,7 @@ def combinations():
             ):
                 # The kernels are the same on every backend, and compiling is dear.
                 quick = kind == "votes" or (row + column) % 3 == index
-                quick &= BACKEND == "tensorflow" or (row + column) % 2 == 0
+                quick &= (row + column) % 2 == (BACKEND == "tensorflow")
                 for seed in range(2):
                     marks = [] if quick and not seed else [pytest.mark.slow]
                     yield pytest.param(name, kind, transform, seed, marks=marks)

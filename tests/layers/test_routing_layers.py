@@ -28,6 +28,17 @@ every_routing, every_class = over("make", ROUTINGS), over("cls", kc.layers.ROUTI
 
 @every_routing
 @pytest.mark.parametrize("transform", ["residual", "linear", "matrix", "own"])
+@pytest.mark.sampled(
+    "residual-spectral",
+    "matrix-em",
+    "linear-dynamic",
+    "own-agglomerative",
+    "own-self-attention",
+    "own-self",
+    "matrix-variational",
+    "residual-inverted-attention",
+    "own-interest",
+)
 def test_any_transform_with_any_routing(make, transform):
     make = (
         cases.own_transform(make)
@@ -81,6 +92,16 @@ def large_route_cases():
 
 
 @pytest.mark.parametrize("case", list(large_route_cases()))
+@pytest.mark.sampled(
+    "spectral-residual",
+    "em-linear",
+    "em-convolution",
+    "dynamic-linear",
+    "agglomerative-residual",
+    "self-linear",
+    "self-attention-convolution",
+    "interest-linear",
+)
 def test_routing_in_blocks_matches_numpy(case, small_blocks):
     checks.assert_matches_oracle(case)
     assert min(small_blocks) > 1
@@ -103,6 +124,7 @@ def test_a_larger_batch_does_not_multiply_the_blocks(small_blocks, monkeypatch):
         pytest.param("dynamic", BACKEND == "tensorflow", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled("dynamic-False")
 def test_routing_in_blocks_fits_with_a_free_batch_size(name, jit_compile, small_blocks):
     case = cases.CASES[name]
     model, layer = case.model(jit_compile=jit_compile)
@@ -166,6 +188,14 @@ def test_folded_votes_match_numpy(name):
 
 @every_class
 @pytest.mark.parametrize("children, parents", [(1, 3), (5, 1), (1, 1)])
+@pytest.mark.sampled(
+    "1-3-spectral",
+    "5-1-em",
+    "1-1-dynamic",
+    "5-1-agglomerative",
+    "1-1-variational",
+    "1-1-self",
+)
 def test_one_child_or_one_parent(cls, children, parents):
     case = Case(of(cls, parents, 4), cases.capsules(children, 4), np_layers.dense)
     _, layer = case.model()
@@ -176,6 +206,7 @@ def test_one_child_or_one_parent(cls, children, parents):
 
 
 @over("names", {name: [name] * 4 for name in ROUTINGS} | {"all": list(ROUTINGS)})
+@pytest.mark.sampled("all")
 def test_a_stack_of_four_stays_finite(names):
     layers = [kc.layers.ROUTINGS[name](4, 4) for name in names]
     stack = keras.Sequential([keras.Input((6, 4)), *layers])
@@ -185,6 +216,7 @@ def test_a_stack_of_four_stays_finite(names):
 
 
 @every_routing
+@pytest.mark.sampled("spectral", "dynamic", "interest")
 def test_shared_transforms_take_any_number_of_children_in_any_order(make):
     inputs = keras.Input((None, 4))
     model = keras.Model(inputs, make(share_transform=True)(inputs))
@@ -270,10 +302,10 @@ def toy_accuracy(layers, epochs):
 
 
 def classes_and_depths():
-    """Two layers hold the one. A routing's start is the same on every backend."""
+    """Two layers hold the one. All backends start alike, and PyTorch does not trace."""
     for row, cls in enumerate(kc.layers.ROUTINGS.values()):
         yield pytest.param(cls, 1, marks=pytest.mark.slow)
-        is_here = ["tensorflow", "jax", "torch"][row % 3] == BACKEND
+        is_here = ("torch" if row else "tensorflow") == BACKEND
         yield pytest.param(cls, 2, marks=[pytest.mark.slow] * (not is_here))
 
 

@@ -30,6 +30,7 @@ def stages():
 
 
 @pytest.mark.parametrize("name", ["spectral", "class-em", "conv1d-dynamic"])
+@pytest.mark.sampled("spectral", "conv1d-dynamic")
 def test_plain_fit_and_predict_run_the_kernels(name, stages):
     model, layer = CASES[name].model()
     inputs = CASES[name].inputs(8)

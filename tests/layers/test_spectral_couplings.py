@@ -61,6 +61,7 @@ def kinds():
 
 
 @pytest.mark.parametrize("kind, transform", list(kinds()))
+@pytest.mark.sampled("class-linear")
 def test_every_path_gives_them_in_every_geometry(kind, transform):
     case, batch = random_case("spectral", kind, transform, 0)
     _, layer = case.model(compute_path="reference")

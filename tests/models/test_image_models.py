@@ -84,6 +84,13 @@ def networks_and_routings():
 
 
 @pytest.mark.parametrize("network, routing", list(networks_and_routings()))
+@pytest.mark.sampled(
+    "small-spectral",
+    "capsnet-em",
+    "efficient-dynamic",
+    "matrix-dynamic",
+    "matrix-variational",
+)
 def test_any_routing_fits_any_network(network, routing):
     model = image_network(
         (28, 28, 3), 5, network=network, routing=routing, capsule_types=2

@@ -14,6 +14,7 @@ from tests.oracles import unit
 
 
 @pytest.mark.parametrize("classes", [3, 10, 47])
+@pytest.mark.sampled("10")
 def test_all_heads_have_the_same_weights_within_a_hundredth(classes):
     counts = [
         several_objects_network((28, 28, 1), classes, head=head).count_params()
@@ -23,6 +24,9 @@ def test_all_heads_have_the_same_weights_within_a_hundredth(classes):
 
 
 @pytest.mark.parametrize("head", OBJECT_HEADS)
+@pytest.mark.sampled(
+    "spectral", "dynamic", "max", "average", "attention", "evidence", "vote"
+)
 def test_blank_space_changes_no_score(head):
     keras.utils.set_random_seed(0)
     model = several_objects_network((8, 8, 1), 3, head=head, most_objects=2)
@@ -142,6 +146,7 @@ def test_what_the_finder_cannot_use_is_refused():
 
 
 @pytest.mark.parametrize("head", ["spectral", "vote"])
+@pytest.mark.sampled("spectral")
 def test_a_saved_model_takes_any_size(head, tmp_path):
     model = several_objects_network((8, 8, 1), 3, head=head)
     model.layers[-1].calibration.assign([1, -1, 0.5, 0.2, 2])

@@ -75,6 +75,7 @@ def test_encoding_needs_no_masks_and_takes_constant_channels():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled("spectral", "gru", "logistic")
 def test_stay_scores_the_same_alone_padded_and_reloaded(encoding, name, tmp_path):
     model = phenotyping_network(encoding, ["a", "b"], model=name, **SMALL)
     assert (model.input_shape, model.output_shape) == ((None, None, 3), (None, 2))

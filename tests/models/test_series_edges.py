@@ -41,6 +41,7 @@ def input_gradient(model, series):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled("spectral", "gru", "conv")
 def test_input_gradients_are_finite(series, name):
     gradient = input_gradient(network(series, name), series)
     assert np.isfinite(gradient).all()
@@ -58,6 +59,7 @@ def test_input_gradients_match_finite_differences(series):
 
 
 @pytest.mark.parametrize("name", ["spectral", "conv", "gru", "logistic"])
+@pytest.mark.sampled("spectral", "logistic")
 def test_input_that_is_not_finite_gives_no_score(series, name):
     model, broken = network(series, name), np.repeat(series[4:5], 10, axis=0)
     for stay, value in enumerate([np.nan, np.inf, -np.inf] * 3):

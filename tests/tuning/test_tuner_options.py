@@ -105,6 +105,7 @@ def test_a_grid_starts_at_the_defaults_and_retries_a_trial(task, tmp_path):
 
 
 @pytest.mark.parametrize("option", [{"optimizer": "sgd"}, {"loss": "mse"}])
+@pytest.mark.sampled("option1")
 def test_a_tuners_way_to_compile_is_refused_by_name(option, tmp_path):
     tuner = keras_tuner.RandomSearch(
         annealed(), "loss", 1, directory=tmp_path, **option
