@@ -1,5 +1,6 @@
 import gc
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Two test workers fill two cores, and further threads would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The tests' tensors are tiny, so XLA would spend far longer optimising than running.
 os.environ.setdefault(
     "XLA_FLAGS",
@@ -66,6 +69,28 @@ def private_folders(tmp_path_factory):
         patch.setenv("KERAS_CAPS_CACHE", str(CACHE))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield
+
+
+@pytest.fixture
+def untraced():
+    """For tests of what surrounds a few steps, which take less time than a trace."""
+    import tensorflow as tf
+
+    tf.config.run_functions_eagerly(True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Even though the `tf.config")
+        yield
+    tf.config.run_functions_eagerly(False)
+
+
+@pytest.fixture
+def without_workers(monkeypatch):
+    """Runs a search in the test's own process."""
+    from keras_caps.tuning import worker
+
+    monkeypatch.setattr(
+        "keras_caps.tuning.search.run_search", lambda job, *_: worker._work(job)
+    )
 
 
 @pytest.fixture(scope="module")

@@ -48,6 +48,7 @@ def gains(model):
 def check(folder):
     import keras_tuner
     import pytest
+    import tensorflow as tf
 
     from keras_caps import experiments, tuning
     from keras_caps.tuning import worker
@@ -56,6 +57,7 @@ def check(folder):
     from tests.images import bar_splits, shape_splits
     from tests.toy_stays import SMALL, toy_cohort
 
+    tf.config.run_functions_eagerly(True)  # The few steps take less than a trace.
     for job, flag in {
         "phenotyping": "--model",
         "image_classification": "--routing",

@@ -165,13 +165,13 @@ def test_the_tuning_example_searches_the_capsules_that_it_writes_out(run, monkey
     assert layers(written) == layers(tune.make_hypermodel(variables["flags"])[0])
 
 
-@pytest.mark.usefixtures("few_trees")
+@pytest.mark.usefixtures("few_trees", "untraced")
 def test_a_head_of_ones_own_is_trained_in_every_fold(tmp_path):
     def head(features, routing, *, sizes, **_):
         made.append(keras.layers.Dense(sizes["label_capsules"], name="mine"))
         return made[-1](features)
 
-    made, settings = [], SMALL | {"epochs": 1, "verbose": False}
+    made, settings = [], SMALL | {"epochs": 1, "batch_size": 256, "verbose": False}
     result = experiments.train_phenotyping(
         toy_cohort(), tmp_path, head=head, folds=3, **settings
     )

@@ -48,6 +48,7 @@ def test_a_stored_interrupted_run_resumes(tmp_path):
     assert history[1]["loss"] < first["loss"]
 
 
+@pytest.mark.usefixtures("without_workers", "untraced")
 def test_a_stored_search_gives_its_winner_without_training_it_again(tmp_path):
     out = shutil.copytree(STORED / "search", tmp_path / "search")
     weights = out / "tuner" / "trial_0" / "checkpoint.weights.h5"

@@ -67,6 +67,7 @@ def test_an_interrupted_run_ends_as_it_did_in_the_release(train, tmp_path):
 @pytest.mark.parametrize(
     "tuner", ["random", pytest.param("hyperband", marks=pytest.mark.slow)]
 )
+@pytest.mark.usefixtures("without_workers", "untraced")
 def test_a_search_runs_the_trials_that_it_had_left(tuner, tmp_path):
     out = shutil.copytree(STORED / f"unfinished-{tuner}", tmp_path / "search")
     before = read_trials(out / "tuner")

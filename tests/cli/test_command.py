@@ -100,6 +100,7 @@ def test_ctrl_c_ends_a_run_cleanly_and_the_output_has_no_noise(tmp_path):
     assert "Traceback" not in rest
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_finished_run_is_kept(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         "keras_caps_cli.jobs.shapes.load_shapes", lambda _: shape_splits(32)

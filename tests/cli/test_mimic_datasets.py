@@ -43,6 +43,7 @@ def test_the_simulated_cohort_has_the_fingerprint_of_version_0_1():
 
 
 @pytest.mark.filterwarnings("ignore:.*far outside", "ignore:This run has no use")
+@pytest.mark.usefixtures("untraced")
 def test_a_mortality_model_sees_nothing_after_hour_48(tmp_path):
     tables = mimic4_mortality.simulate(tmp_path / "tables", stays=24)
     run = tmp_path / "run"

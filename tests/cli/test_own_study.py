@@ -129,6 +129,7 @@ def test_changing_an_event_after_the_prediction_time_changes_no_prediction(
         )
 
 
+@pytest.mark.usefixtures("untraced")
 def test_another_site_is_scored_and_recalibrated(run, model, away, tmp_path, capsys):
     events, labels = (table.copy() for table in away)
     events.loc[events["variable"] == "pulse", "value"] += 8
@@ -163,6 +164,7 @@ def test_another_site_is_scored_and_recalibrated(run, model, away, tmp_path, cap
     np.testing.assert_allclose(copy[CLASSES].sum(axis=1), 1, rtol=1e-5)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_path):
     events, labels = (table[table["id"] < "stay-1-0100"] for table in away)
     events = events.replace({"value": {"west": "south"}})
@@ -177,6 +179,7 @@ def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_
         evaluate_model(model, away[0], away[1].assign(next="away"), tmp_path / "more")
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_model_of_version_0_1_is_evaluated_and_explained(tmp_path):
     old = keras.saving.load_model(STORED / "finished/model.keras")
     events, labels = toy_tables(80)
@@ -209,6 +212,7 @@ def test_arrays_get_a_report_too(tmp_path):
     assert re.search(r"days: mean abs. error 0.\d+, baseline", str(result))
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_tiny_cohort_gets_no_figure_of_its_few_stays(model, tmp_path):
     events, labels = planted_tables(6, seed=2)
     with pytest.warns(UserWarning, match="trained with a prediction time"):
@@ -264,6 +268,7 @@ def test_one_stay_is_explained_by_the_command(run, model, away, tmp_path, capsys
     assert (tmp_path / "why/effects.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("untraced")
 def test_cross_validation_scores_every_stay_once_and_resumes(tmp_path, monkeypatch):
     events, labels = planted_tables(120)
     labels[ODD_LABEL] = np.random.default_rng(5).random(120) < 0.5
@@ -306,6 +311,7 @@ def test_a_search_of_a_number_goes_by_its_rank_correlation():
     assert found == pytest.approx(error.item(), rel=1e-4)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_meds_folder_is_trained_on_and_scored(tmp_path):
     events, labels = planted_tables(60)
     subject = dict(zip(labels["id"], range(60), strict=True))

@@ -67,6 +67,7 @@ def test_default_run_is_well_above_the_label_frequencies(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The benchmark's rules leave out")
+@pytest.mark.usefixtures("untraced")
 def test_small_study_of_simulated_stays_and_its_model_on_new_ones(tmp_path, capsys):
     study = ["--stays=120", "--seeds=1", "--models", "spectral", "conv", "logistic"]
     study += ["--sweep-rates=0.01", "--sweep-epochs=1", "--resamples=50"]

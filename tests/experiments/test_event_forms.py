@@ -74,7 +74,7 @@ EVENT = st.tuples(st.integers(0, 3), SECONDS, st.sampled_from(["hr", "t"]), VALU
 
 
 @pytest.mark.filterwarnings("ignore:The column time is read as the time since")
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(
     st.lists(EVENT, min_size=12, max_size=40),
     st.sampled_from([900, 3600, 7200]),

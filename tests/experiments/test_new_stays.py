@@ -54,6 +54,7 @@ def run(tmp_path_factory):
     return train_phenotyping(cohort, out, model="logistic", steps=12)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_a_value_from_before_the_window_counts_even_if_it_is_zero(run):
     events, labels = ward(1)
     risks = predict_labels(run.folder, events).loc[labels["id"]]
@@ -218,6 +219,7 @@ def test_a_stored_run_resumes_on_the_stays_as_it_read_them(tmp_path):
     np.testing.assert_allclose(risks, first_release()["resumed run"], atol=2e-3)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_weights_bring_the_reading_that_they_were_trained_with(tmp_path):
     settings = complete(SMALL | {"model": "logistic"})
     cohort, events = toy_cohort(), off_the_hour()[0][:200]

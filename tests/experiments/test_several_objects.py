@@ -193,6 +193,7 @@ def test_bad_input_is_refused_before_training(change, options, message, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("untraced")
 def test_the_study_tunes_without_test_images_and_pairs_the_scenes(
     tmp_path, monkeypatch, capsys
 ):

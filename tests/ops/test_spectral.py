@@ -51,15 +51,18 @@ def routed(votes, solver):
 @pytest.mark.parametrize("shape", [(32, 15), (1152, 16), (3, 15)])
 def test_agrees_with_float64_svd_at_every_scale(solver, shape):
     random = np.random.default_rng(0)
-    for second in (0.0, 0.5, 0.9, 0.99):
-        for scale in (1e-4, 1, 1e4):
-            votes = np.float32(scale * votes_with(random, *shape, second))
-            pose, ratio = routed(votes, solver)
-            true_pose, true_ratio = oracles.spectral(np.float64(votes))
-            cosine = np.sum(true_pose * oracles.unit(votes.sum(axis=1)), axis=-1)
-            sign = np.where(cosine < 0.01, np.sign(np.sum(pose * true_pose, -1)), 1)
-            assert np.abs(pose * sign[:, None] - true_pose).max() < 1e-4
-            assert np.abs(ratio - true_ratio).max() < 1e-4
+    parts = [
+        scale * votes_with(random, *shape, second)
+        for second in (0.0, 0.5, 0.9, 0.99)
+        for scale in (1e-4, 1, 1e4)
+    ]
+    votes = np.float32(np.concatenate(parts))
+    pose, ratio = routed(votes, solver)
+    true_pose, true_ratio = oracles.spectral(np.float64(votes))
+    cosine = np.sum(true_pose * oracles.unit(votes.sum(axis=1)), axis=-1)
+    sign = np.where(cosine < 0.01, np.sign(np.sum(pose * true_pose, -1)), 1)
+    assert np.abs(pose * sign[:, None] - true_pose).max() < 1e-4
+    assert np.abs(ratio - true_ratio).max() < 1e-4
 
 
 @solvers

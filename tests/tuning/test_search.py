@@ -19,7 +19,8 @@ def search(out, **options):
     def head(features, routing, *, sizes, **_):  # No worker can import it.
         return keras.layers.Dense(sizes["label_capsules"], name="mine")(features)
 
-    hypermodel = PhenotypingHyperModel(toy_cohort(), head=head, epochs=1)
+    small = {"steps": 6, "filters": 4, "features": 4, "epochs": 1}
+    hypermodel = PhenotypingHyperModel(toy_cohort(), head=head, **small)
     return searching.search(hypermodel, out, data="toy", tuner="random", **options)
 
 

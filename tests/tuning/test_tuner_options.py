@@ -38,6 +38,7 @@ def annealed(**fixed):
     return tuning.ImageHyperModel(bar_splits(), **fixed)
 
 
+@pytest.mark.usefixtures("untraced")
 def test_executions_differ_and_callbacks_and_an_own_objective_work(tmp_path):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
