@@ -144,6 +144,7 @@ def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
     assert (tmp_path / "cut" / "groups.png").stat().st_size
 
 
+@pytest.mark.usefixtures("untraced")
 def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
     study = ShapesStudy(shape_splits(32), tmp_path, {"epochs": 1})
     table = study.table([1], ["dynamic"])
@@ -176,6 +177,15 @@ def test_each_classifier_trains_and_reloads(network, side, tmp_path):
     scores = keras.saving.load_model(tmp_path / "model.keras")(images)
     assert np.mean(np.argmax(scores, axis=1) == labels) == metrics["test_accuracy"]
     assert (tmp_path / "decoder.keras").exists() == (network == "capsnet")
+
+
+@pytest.mark.usefixtures("untraced")
+def test_self_routing_trains_on_the_logarithm_of_its_activation(tmp_path):
+    splits = bar_splits()
+    options = {"routing": "self", "epochs": 1, "learning_rate": 1e-9}
+    (row,) = experiments.train_image_classifier(splits, tmp_path, **options)["history"]
+    # Untrained, it gives each of the three classes a third.
+    assert [row["loss"], row["val_loss"]] == pytest.approx([np.log(3)] * 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("shift", [-1, 1.5, 12])

@@ -1,5 +1,6 @@
 """The report's figures, against scikit-learn, SciPy and sums by hand."""
 
+import dataclasses
 import itertools
 import re
 
@@ -110,6 +111,22 @@ def test_a_subgroup_with_too_few_cases_gets_no_score():
     ten = group == "ten deaths"
     expected = metrics.roc_auc_score(DIED[ten], RISKS[ten])
     assert found.loc["g=ten deaths", "value"] == pytest.approx(expected)
+
+
+def test_each_stay_is_in_one_band_of_age_and_under_its_own_sex():
+    ages = np.repeat([44.9, 45, 65, 80], 10)
+    series = np.stack([ages, ages > 60], axis=1)[:, None].astype("float32")
+    sample = dataclasses.replace(
+        assess(slice(40)).sample, series=list(series), demographics={"age": 0, "sex": 1}
+    )
+    assert {name: {*ages[rows]} for name, rows in sample.groups().items()} == {
+        "Age under 45": {44.9},
+        "Age 45 to 64": {45},
+        "Age 65 to 79": {65},
+        "Age 80 and over": {80},
+        "Female": {44.9, 45},
+        "Male": {65, 80},
+    }
 
 
 def test_a_number_comes_back_from_its_rank_and_classes_sum_to_one():

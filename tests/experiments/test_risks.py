@@ -20,6 +20,7 @@ def column(positives, negatives, unknown=7):
         ((7880, 120), (1980, 20), 0.986),
         ((1200, 6800), (290, 1710), np.nan),  # enough cases of its own
         ((4000, 4000), (20, 1980), np.nan),  # oversampled
+        ((200, 7800), (20, 1980), np.nan),  # the cases twice over
         ((3, 7997), (0, 2000), np.nan),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics
 
 from keras_caps.experiments import Cohort, InputError, study_phenotyping
-from keras_caps.experiments.clinical.study import plan, runs
+from keras_caps.experiments.clinical.study import plan, runs, verdicts
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.runs.errors import Diverged
 from tests.planted_stays import planted_tables
@@ -75,6 +75,20 @@ def test_each_verdict_follows_its_evidence(study):
         "not tested",  # the spread loss
         "held",  # poses
     ]
+
+
+@pytest.mark.parametrize(
+    "lead, verdict",
+    [
+        (1.0, "held"),
+        (0.9, "cannot be told apart"),
+        (-0.9, "cannot be told apart"),
+        (-1.0, "did not hold"),
+    ],
+)
+def test_a_verdict_needs_the_whole_interval_on_one_side(lead, verdict):
+    resamples = lead + np.linspace(-1, 1, 201)
+    assert verdicts.judge(np.append(lead, resamples), "lead")[0] == verdict
 
 
 def test_tables_hold_means_over_seeds(cohort, study):

@@ -87,6 +87,14 @@ def accuracy(classifier: keras.Model, images: np.ndarray, labels: np.ndarray) ->
     return float(np.mean(scores.argmax(axis=1) == labels))
 
 
+def _kind_of_loss(network: str, routing: str | None) -> Callable[..., Any]:
+    if network == "matrix":
+        return SpreadLoss
+    if network == "plain" or routing == "self":  # Their scores sum to one.
+        return keras.losses.SparseCategoricalCrossentropy
+    return MarginLoss
+
+
 def fit_classifier(
     classifier: keras.Model,
     splits: ImageSplits,
@@ -106,11 +114,9 @@ def fit_classifier(
             f"devices. Choose a multiple of {count} (--batch-size)."
         )
     trainer, network = classifier, settings["network"]
-    loss: Any = MarginLoss()
-    weights = None
-    if network == "plain":
-        loss = keras.losses.SparseCategoricalCrossentropy()
-    elif network == "matrix":
+    kind = _kind_of_loss(network, settings["routing"])
+    loss, weights = kind(), None
+    if network == "matrix":
         rising = keras.optimizers.schedules.PolynomialDecay
         margin = SpreadMargin(rising(0.2, all_steps, 0.9), dtype="float32")
         trainer = keras.Model(classifier.input, margin(classifier.output))
@@ -132,7 +138,6 @@ def fit_classifier(
         images, labels = splits["validation"]
         scores = devices.predict(classifier, images)
         # The spread loss keeps its final margin, so that epochs can be compared.
-        kind = {"plain": type(loss), "matrix": SpreadLoss}.get(network, MarginLoss)
         losses = kind(reduction=None)(labels, scores)
         return {
             "val_loss": float(keras.ops.mean(losses)),
