@@ -9,6 +9,7 @@ import pytest
 from keras_caps import tuning
 from keras_caps.experiments import InputError
 from keras_caps.settings import IMAGES, PHENOTYPING, SHAPES
+from keras_caps.tuning.leaderboard import read_trials
 from keras_caps.tuning.worker import Job
 from tests.test_stored_tasks import STORED
 from tests.tuning.test_hypermodels import tiny_cohort
@@ -68,6 +69,13 @@ def test_hyperband_halves_within_the_limit(trials, epochs, expected, tmp_path):
 def test_a_hyperband_that_cannot_halve_is_refused(trials, epochs, message, tmp_path):
     with pytest.raises(InputError, match=message):
         opened(tmp_path, "hyperband", trials, epochs).check_it_halves()
+
+
+def test_the_winner_has_the_best_score_of_the_trials_that_completed(tmp_path):
+    oracle = opened(tmp_path, "random", 4)
+    play(oracle, fails=[3])
+    assert list(read_trials(tmp_path).trial) == ["2", "1", "0", "3"]
+    assert oracle.get_best_trials()[0].trial_id == "2"
 
 
 def test_hyperband_promotes_the_best_though_a_trial_failed(tmp_path):

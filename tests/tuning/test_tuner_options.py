@@ -60,6 +60,18 @@ def test_executions_differ_and_callbacks_and_an_own_objective_work(tmp_path):
     assert tuner.oracle.get_best_trials()[0].score == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("untraced")
+def test_a_promoted_trial_goes_on_from_its_earlier_epochs(tmp_path):
+    hypermodel, watcher = annealed(epochs=2), Watcher()
+    tuner = keras_tuner.Hyperband(
+        hypermodel, hypermodel.objective, 2, factor=2, seed=1, directory=tmp_path
+    )
+    tuner.oracle.max_trials = 3
+    tuner.search(callbacks=[watcher], verbose=0)
+    assert [list(training) for training in watcher.trainings] == [[0], [0], [1]]
+    assert watcher.trainings[2][1]["step"] == 6
+
+
 @pytest.mark.slow
 def test_hyperband_trains_each_round_on_from_the_last(tmp_path):
     hypermodel, watcher = annealed(epochs=3), Watcher()
