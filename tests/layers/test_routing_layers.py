@@ -118,13 +118,13 @@ def test_a_larger_batch_does_not_multiply_the_blocks(small_blocks, monkeypatch):
 @pytest.mark.parametrize(
     "name, jit_compile",
     [
-        ("dynamic", False),
+        pytest.param("dynamic", False, id="uncompiled"),
         ("conv2d-em", BACKEND == "tensorflow"),
         pytest.param("em", BACKEND == "tensorflow", marks=pytest.mark.slow),
         pytest.param("dynamic", BACKEND == "tensorflow", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.sampled("dynamic-False")
+@pytest.mark.sampled("uncompiled")
 def test_routing_in_blocks_fits_with_a_free_batch_size(name, jit_compile, small_blocks):
     case = cases.CASES[name]
     model, layer = case.model(jit_compile=jit_compile)
