@@ -77,7 +77,9 @@ class Registered:
     """A routing: its layer as `"module:Class"`, and its settings at their defaults.
 
     A setting is passed to the layer as the keyword of the same name. A routing that is
-    not `searched` takes part only in a search that names it.
+    not `searched` takes part only in a search that names it. The image networks give
+    a `squashed` one squashed children, and leave the votes' scale free for the others.
+    One that is `exclusive` has activations that sum to one, for cross-entropy.
     """
 
     def __init__(
@@ -86,8 +88,11 @@ class Registered:
         *settings: Setting,
         transform: str = "linear",
         searched: bool = True,
+        squashed: bool = False,
+        exclusive: bool = False,
     ) -> None:
         self.layer, self.searched = layer, searched
+        self.squashed, self.exclusive = squashed, exclusive
         self.settings = {s.name: s for s in (TRANSFORM(transform), *settings)}
 
 
@@ -112,27 +117,28 @@ ETA_END = Setting("eta_end", None, POSITIVE, "its final value", Between(5, 40, 2
 # in `keras_caps.layers.ROUTINGS` and in every job.
 ALGORITHMS = {
     "spectral": Registered("keras_caps.layers.spectral_capsule:SpectralCapsule",
-                           ETA_START, ETA_END, transform="residual"),
+                           ETA_START, ETA_END, transform="residual", squashed=True),
     "em": Registered("keras_caps.layers.em_routing:EMRouting",
                      ITERATIONS(3), transform="residual"),
     "dynamic": Registered("keras_caps.layers.dynamic_routing:DynamicRouting",
-                          ITERATIONS(3), KL_WEIGHT),
+                          ITERATIONS(3), KL_WEIGHT, squashed=True),
     "agglomerative": Registered(
         "keras_caps.layers.agglomerative_routing:AgglomerativeRouting",
         ITERATIONS(5), TEMPERATURE, TEMPERATURE_START, COOLING),
     # Searched on request, so that a search with the same seed draws the same trials.
     "self-attention": Registered(
         "keras_caps.layers.self_attention_routing:SelfAttentionRouting",
-        searched=False),
-    "self": Registered("keras_caps.layers.self_routing:SelfRouting", searched=False),
+        searched=False, squashed=True),
+    "self": Registered("keras_caps.layers.self_routing:SelfRouting",
+                       searched=False, exclusive=True),
     "variational": Registered(
         "keras_caps.layers.variational_routing:VariationalRouting",
-        ITERATIONS(3), searched=False),
+        ITERATIONS(3), searched=False, squashed=True),
     "inverted-attention": Registered(
         "keras_caps.layers.inverted_attention_routing:InvertedAttentionRouting",
         ITERATIONS(2), searched=False),
     "interest": Registered("keras_caps.layers.interest_routing:InterestRouting",
-                           ITERATIONS(3), searched=False),
+                           ITERATIONS(3), searched=False, squashed=True),
 }
 # fmt: on
 

@@ -21,12 +21,10 @@ from keras_caps.layers import (
 )
 from keras_caps.models.channels_last import channels_last
 from keras_caps.ops import checks
-from keras_caps.settings import IMAGES
+from keras_caps.settings import ALGORITHMS, IMAGES
 
 # The names of layers that other code looks up.
 CAPSULES, DECODER = "class_capsules", "decoder"
-# These get squashed primary capsules. The others need the votes' scale to be free.
-_SQUASHED = ("dynamic", "spectral", "self-attention", "variational", "interest")
 
 
 def image_network(
@@ -105,7 +103,8 @@ def _primary(x: Any, network: str, routing: str, types: int) -> Any:
         x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
     else:
         x, dim, size = _small_stem(x), 16, 3
-    kind = "squash" if routing in _SQUASHED else "sigmoid"
+    entry = ALGORITHMS.get(routing)  # Users may add to `ROUTINGS` alone.
+    kind = "squash" if entry and entry.squashed else "sigmoid"
     x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=kind)(x)
     return FlattenCapsules()(x)
 

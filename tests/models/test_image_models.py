@@ -74,6 +74,23 @@ def test_the_plain_network_is_as_large_as_the_capsule_network():
     assert plain.count_params() == pytest.approx(small.count_params(), rel=0.02)
 
 
+def test_a_routing_gets_the_children_that_it_trains_on(monkeypatch):
+    monkeypatch.setitem(kc.layers.ROUTINGS, "own", kc.DynamicRouting)
+    squashed = {
+        routing
+        for routing in kc.layers.ROUTINGS
+        for layer in image_network((12, 12, 1), 2, routing=routing).layers
+        if getattr(layer, "activation", None) == "squash"
+    }
+    assert squashed == {
+        "dynamic",
+        "interest",
+        "self-attention",
+        "spectral",
+        "variational",
+    }
+
+
 def networks_and_routings():
     for row, routing in enumerate(kc.layers.ROUTINGS):
         # These three have the same kind of head, so a routing needs only one.

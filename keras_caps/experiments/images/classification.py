@@ -30,7 +30,7 @@ from keras_caps.models.images import (
     image_network,
     with_decoder,
 )
-from keras_caps.settings import IMAGES
+from keras_caps.settings import ALGORITHMS, IMAGES
 
 # Each split's images `[count, rows, columns, channels]`, and what is known of them.
 ImageSplits = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -87,10 +87,10 @@ def accuracy(classifier: keras.Model, images: np.ndarray, labels: np.ndarray) ->
     return float(np.mean(scores.argmax(axis=1) == labels))
 
 
-def _kind_of_loss(network: str, routing: str | None) -> Callable[..., Any]:
+def _kind_of_loss(network: str, routing: str) -> Callable[..., Any]:
     if network == "matrix":
         return SpreadLoss
-    if network == "plain" or routing == "self":  # Their scores sum to one.
+    if network == "plain" or ALGORITHMS[routing].exclusive:
         return keras.losses.SparseCategoricalCrossentropy
     return MarginLoss
 
