@@ -26,6 +26,15 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"keras-caps {VERSION}\n"
 
 
+@pytest.mark.usefixtures("untraced")
+def test_the_image_job_prints_the_accuracy_that_it_stored(tmp_path, capsys):
+    folders = [f"--data={write_idx(tmp_path / 'idx')}", f"--out={tmp_path / 'run'}"]
+    main.main(["image-classification", *folders, "--network=plain", "--epochs=1"])
+    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert len(metrics["history"]) == 1
+    assert f"Test accuracy: {metrics['test_accuracy']:.2%}." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("job", ["shapes-study", "shapes_study"])
 def test_a_job_takes_either_spelling_and_shows_the_manuals(job, capsys):
     for words in ["--help"], [job, "--help"]:

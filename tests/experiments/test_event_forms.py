@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from keras_caps.experiments import Cohort, InputError
 from keras_caps.experiments.clinical import table_stays
 from keras_caps.experiments.clinical.event_tables import EventTable
+from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.clinical.table_files import event_table
 from keras_caps.experiments.clinical.windows import last_windows
 from tfds_builders.reading import delimited
@@ -305,11 +306,12 @@ def test_long_sparse_stays_are_not_laid_out():
     tracemalloc.start()
     cohort = Cohort.from_table(events, labels)
     windows = last_windows(cohort.test.series, 3)
-    digest = cohort.fingerprint()
+    digest, pooled = cohort.fingerprint(), Sample.of(cohort).series
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 << 20
     np.testing.assert_equal(windows.sum(axis=-1), [[1, 1, 20001]] * 30)
     np.testing.assert_equal(cohort.test.series[4][-3:], windows[4])
+    np.testing.assert_equal(pooled[174][-3:], windows[4])
     assert Cohort.from_table(events[::-1], labels).fingerprint() == digest
     assert Cohort.from_table(events.assign(value=1), labels).fingerprint() != digest

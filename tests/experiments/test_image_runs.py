@@ -159,7 +159,6 @@ def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
     "network, side",
     [("small", 12), ("plain", 12), ("capsnet", 18), ("matrix", 14)],
 )
-@pytest.mark.sampled("small-12", "plain-12", "capsnet-18")
 def test_each_classifier_trains_and_reloads(network, side, tmp_path):
     splits = bar_splits(side)
     options = {} if network == "plain" else {"iterations": 1}

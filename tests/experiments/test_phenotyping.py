@@ -15,6 +15,7 @@ from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import compile_core, cross_entropy
 from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.runs import training
+from tests import oracles
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort, toy_tables
 
 SETTINGS = SMALL | {"epochs": 4}
@@ -39,6 +40,19 @@ def test_learns_and_the_saved_model_gives_the_reported_scores(cohort, result):
     assert metrics["test"]["micro"]["auroc"] == pytest.approx(micro)
     assert metrics["test"]["labels"]["fever"]["auroc"] > 0.9
     assert metrics["label_frequency_baseline"]["macro"]["auroc"] == 0.5
+
+
+def test_the_spread_loss_learns_and_picks_its_epoch_at_the_last_margin(
+    cohort, tmp_path
+):
+    result = train_phenotyping(cohort, tmp_path, loss="spread", **SETTINGS)
+    assert result.metrics["test"]["labels"]["fever"]["auroc"] > 0.9
+    # The core's scores, which are not recalibrated.
+    scores = EncodedCohort(cohort, 6).predict(result.model, "validation")
+    pairs = zip(cohort.validation.labels, scores, strict=True)
+    loss = np.mean([oracles.spread_loss(*x, 0.9, multi_label=True) for x in pairs])
+    best = min(row["val_loss"] for row in result.metrics["history"])
+    assert best == pytest.approx(loss, rel=1e-4)
 
 
 def test_label_without_a_positive_is_undefined_and_left_out(result):

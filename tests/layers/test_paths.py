@@ -7,6 +7,7 @@ import pytest
 
 import keras_caps as kc
 from keras_caps.ops import select
+from keras_caps.settings import ALGORITHMS
 from tests import backends
 from tests.backends import BACKEND
 from tests.layers import checks
@@ -136,6 +137,17 @@ def combinations():
 @pytest.mark.parametrize("name, kind, transform, seed", list(combinations()))
 def test_every_path_agrees_with_the_reference(name, kind, transform, seed):
     assert_paths_agree(*random_case(name, kind, transform, seed))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in ROUTINGS if "iterations" in ALGORITHMS[name].settings]
+)
+def test_one_iteration_has_couplings_too(name):
+    def make(**more):
+        routing = kc.layers.ROUTINGS[name]
+        return routing(3, 4, iterations=1, return_couplings=True, **more)
+
+    assert_paths_agree(Case(make, capsules(7, 5), None), 2, ["portable"])
 
 
 def test_no_routing_is_left_out_of_that():
