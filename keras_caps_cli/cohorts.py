@@ -65,7 +65,7 @@ def _source(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def prepare_builder(flags: argparse.Namespace) -> Any:
-    from keras_caps.experiments.clinical import datasets
+    from keras_caps.experiments.clinical.data import datasets
 
     return datasets.prepare_builder(**_source(flags))
 

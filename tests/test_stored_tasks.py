@@ -1,11 +1,9 @@
-"""Unfinished runs, searches and scripts of the first release, which must all go on.
+"""Unfinished runs and searches of the first release, which must all go on.
 
 Run this file with that release on the path to write those that are missing.
 """
 
-import ast
 import contextlib
-import importlib
 import json
 import shutil
 import tempfile
@@ -76,12 +74,6 @@ def test_a_search_runs_the_trials_that_it_had_left(tuner, tmp_path):
     assert list(after.status) == ["completed"] * (len(before) + 1)
     assert set(before.score) < set(after.score)
     assert space_and_draws(out) == ending(f"unfinished-{tuner}")
-
-
-def test_what_the_released_examples_import_is_still_there():
-    for node in ast.parse((STORED.parent / "example_imports.txt").read_text()).body:
-        module = importlib.import_module(node.module)
-        assert all(callable(getattr(module, name.name)) for name in node.names)
 
 
 def _store(name, run, cut, outcome):

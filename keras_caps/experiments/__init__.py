@@ -1,7 +1,7 @@
 """Training runs, statistics, plots and reports."""
 
-from keras_caps.experiments.clinical.cohort import Cohort
-from keras_caps.experiments.clinical.datasets import load_cohort
+from keras_caps.experiments.clinical.data.cohort import Cohort
+from keras_caps.experiments.clinical.data.datasets import load_cohort
 from keras_caps.experiments.clinical.evaluation import evaluate_model
 from keras_caps.experiments.clinical.explanation import explain_model
 from keras_caps.experiments.clinical.phenotyping import train_phenotyping

@@ -8,10 +8,10 @@ import keras
 import keras_tuner
 from keras_tuner import HyperParameters
 
-from keras_caps.experiments.clinical import scores
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.report import scores
 from keras_caps.experiments.images import classification as images
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import Diverged, InputError

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from keras_caps.experiments.clinical import bootstrap
+from keras_caps.experiments.clinical.report import bootstrap
 
 
 def cases(stays, labels, decimals=8):

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_caps.experiments import Cohort, InputError
-from keras_caps.experiments.clinical import table_stays
-from keras_caps.experiments.clinical.event_tables import EventTable
+from keras_caps.experiments.clinical.data import table_stays
+from keras_caps.experiments.clinical.data.event_tables import EventTable
+from keras_caps.experiments.clinical.data.table_files import event_table
+from keras_caps.experiments.clinical.data.windows import last_windows
 from keras_caps.experiments.clinical.report.sample import Sample
-from keras_caps.experiments.clinical.table_files import event_table
-from keras_caps.experiments.clinical.windows import last_windows
 from tfds_builders.reading import delimited
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

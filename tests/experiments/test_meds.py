@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_caps.experiments import InputError
-from keras_caps.experiments.clinical.meds import read_meds
+from keras_caps.experiments.clinical.data.meds import read_meds
 from tfds_builders.reading import parquet
 
 START = pd.Timestamp("2150-03-14")

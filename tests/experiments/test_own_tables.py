@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_caps.experiments import Cohort, InputError
-from keras_caps.experiments.clinical import event_tables, splitting
+from keras_caps.experiments.clinical.data import event_tables, splitting
 from keras_caps.experiments.clinical.held_out import CrossValidation
 from keras_caps.experiments.clinical.report.sample import Sample
 from tests.planted_stays import planted_tables

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from keras_caps.experiments.clinical import pose_analysis
+from keras_caps.experiments.clinical.study import pose_analysis
 
 
 def test_spearman_matches_scipy_with_ties_and_gaps():

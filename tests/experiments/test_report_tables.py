@@ -12,7 +12,7 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from keras_caps.experiments.clinical import attribution
-from keras_caps.experiments.clinical.label_kinds import LabelKinds, as_targets
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds, as_targets
 from keras_caps.experiments.clinical.report import markup
 from keras_caps.experiments.clinical.report.assessment import EVERYONE, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample

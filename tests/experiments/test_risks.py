@@ -3,7 +3,7 @@ import pytest
 
 from keras_caps.experiments import Cohort, predict_labels, train_phenotyping
 from keras_caps.experiments.clinical.phenotyping_settings import complete
-from keras_caps.experiments.clinical.risks import (
+from keras_caps.experiments.clinical.report.risks import (
     predicted_over_observed,
     rare_frequencies,
 )

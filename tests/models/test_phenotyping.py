@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import keras_caps
-from keras_caps.experiments.clinical.windows import checked_series, last_windows
+from keras_caps.experiments.clinical.data.windows import checked_series, last_windows
 from keras_caps.models import SeriesEncoding, phenotyping_network
 from keras_caps.models.last_steps import LastSteps
 from keras_caps.models.phenotyping import MODELS

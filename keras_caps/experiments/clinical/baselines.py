@@ -14,9 +14,9 @@ from sklearn.ensemble import (
     HistGradientBoostingRegressor,
 )
 
-from keras_caps.experiments.clinical import risks
-from keras_caps.experiments.clinical.label_kinds import LabelKinds, as_targets
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds, as_targets
 from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, regress
+from keras_caps.experiments.clinical.report import risks
 from keras_caps.models.recalibration import fit_lines
 from keras_caps.models.score_names import decoded
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_caps.experiments.clinical.cohort import SPLITS, Cohort, Split
+from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort, Split
+from keras_caps.experiments.clinical.data.table_stays import FIRST_READING
 from keras_caps.experiments.clinical.phenotyping_settings import complete
-from keras_caps.experiments.clinical.table_stays import FIRST_READING
 from keras_caps.experiments.runs.run_record import has_written, read_record
 from keras_caps.settings import PHENOTYPING
 

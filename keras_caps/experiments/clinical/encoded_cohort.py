@@ -7,17 +7,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical import scores, variable_profiles
-from keras_caps.experiments.clinical.cohort import Cohort
-from keras_caps.experiments.clinical.earlier_runs import as_first_read
-from keras_caps.experiments.clinical.label_kinds import as_targets
-from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
-from keras_caps.experiments.clinical.table_stays import FIRST_READING
-from keras_caps.experiments.clinical.windows import (
+from keras_caps.experiments.clinical.data import variable_profiles
+from keras_caps.experiments.clinical.data.cohort import Cohort
+from keras_caps.experiments.clinical.data.label_kinds import as_targets
+from keras_caps.experiments.clinical.data.table_stays import FIRST_READING
+from keras_caps.experiments.clinical.data.windows import (
     last_windows,
     pick,
     predict_in_batches,
 )
+from keras_caps.experiments.clinical.earlier_runs import as_first_read
+from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
+from keras_caps.experiments.clinical.report import scores
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import CORE, WINDOW, phenotyping_network
 from keras_caps.models.score_names import decoded

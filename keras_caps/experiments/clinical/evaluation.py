@@ -10,24 +10,22 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical import (
-    baselines,
+from keras_caps.experiments.clinical import baselines, prediction
+from keras_caps.experiments.clinical.data import (
     own_tables,
-    prediction,
-    risks,
     splitting,
     variable_profiles,
 )
-from keras_caps.experiments.clinical.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
 from keras_caps.experiments.clinical.phenotyping import METRICS, MODEL
 from keras_caps.experiments.clinical.prediction import ModelOrPath
-from keras_caps.experiments.clinical.report import description, page, score_lines
+from keras_caps.experiments.clinical.report import description, page, risks, score_lines
 from keras_caps.experiments.clinical.report.assessment import (
     Assessment,
     check_threshold,
 )
 from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
-from keras_caps.experiments.clinical.table_files import FrameOrPath, name_of
 from keras_caps.experiments.runs.errors import InputError, listed
 from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
 from keras_caps.models import recalibration

@@ -11,18 +11,13 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from keras_caps.experiments.clinical import (
-    attribution,
-    effect_figure,
-    event_columns,
-    prediction,
-    variable_profiles,
-)
-from keras_caps.experiments.clinical.label_tables import LabelTable
-from keras_caps.experiments.clinical.own_tables import OwnStays, as_tables
+from keras_caps.experiments.clinical import attribution, effect_figure, prediction
+from keras_caps.experiments.clinical.data import event_columns, variable_profiles
+from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.own_tables import OwnStays, as_tables
+from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
 from keras_caps.experiments.clinical.prediction import ModelOrPath
 from keras_caps.experiments.clinical.report import figures
-from keras_caps.experiments.clinical.table_files import FrameOrPath, name_of
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError, listed
 from keras_caps.experiments.runs.run_folder import RunFolder

@@ -12,19 +12,15 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import (
-    baselines,
-    risks,
-    splitting,
-    variable_profiles,
-)
-from keras_caps.experiments.clinical.cohort import SPLITS, Cohort, Split
+from keras_caps.experiments.clinical import baselines
+from keras_caps.experiments.clinical.data import splitting, variable_profiles
+from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort, Split
+from keras_caps.experiments.clinical.data.windows import pick
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
-from keras_caps.experiments.clinical.report import description, markup, page
+from keras_caps.experiments.clinical.report import description, markup, page, risks
 from keras_caps.experiments.clinical.report.assessment import RESAMPLES, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample
-from keras_caps.experiments.clinical.windows import pick
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import keras
 
-from keras_caps.experiments.clinical import held_out, scores
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical import held_out
+from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import (
     RECALIBRATED,
     as_read_in,
@@ -21,9 +21,9 @@ from keras_caps.experiments.clinical.earlier_runs import (
 )
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
-from keras_caps.experiments.clinical.report import page, score_lines
+from keras_caps.experiments.clinical.report import page, score_lines, scores
 from keras_caps.experiments.clinical.report.assessment import check_threshold
-from keras_caps.experiments.clinical.risks import (
+from keras_caps.experiments.clinical.report.risks import (
     recalibrate,
     risks_of,
     summary_with_ratios,

@@ -13,10 +13,10 @@ from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from keras_caps.experiments.clinical import bootstrap
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.scores import number_metrics
+from keras_caps.experiments.clinical.report import bootstrap
+from keras_caps.experiments.clinical.report.scores import number_metrics
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.settings import schedule_epochs

@@ -10,17 +10,18 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import own_tables, unusual_stays
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
-from keras_caps.experiments.clinical.label_tables import LabelTable
-from keras_caps.experiments.clinical.phenotyping import MODEL
-from keras_caps.experiments.clinical.table_files import FrameOrPath, is_path
-from keras_caps.experiments.clinical.windows import (
+from keras_caps.experiments.clinical import unusual_stays
+from keras_caps.experiments.clinical.data import own_tables
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.table_files import FrameOrPath, is_path
+from keras_caps.experiments.clinical.data.windows import (
     checked_series,
     last_windows,
     pick,
     predict_in_batches,
 )
+from keras_caps.experiments.clinical.phenotyping import MODEL
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_record import RECORD, run_that_owns
 from keras_caps.models.phenotyping import CAPSULES, CORE, NAMES, WINDOW

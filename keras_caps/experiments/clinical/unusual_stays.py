@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical.event_columns import spelled_alike
-from keras_caps.experiments.clinical.event_tables import EventTable
-from keras_caps.experiments.clinical.table_stays import TableStays
+from keras_caps.experiments.clinical.data.event_columns import spelled_alike
+from keras_caps.experiments.clinical.data.event_tables import EventTable
+from keras_caps.experiments.clinical.data.table_stays import TableStays
 from keras_caps.experiments.runs.errors import listed
 from keras_caps.models.series_encoding import SeriesEncoding
 

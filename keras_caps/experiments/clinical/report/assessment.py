@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from keras_caps.experiments.clinical import bootstrap, scores, splitting
+from keras_caps.experiments.clinical.data import splitting
+from keras_caps.experiments.clinical.report import bootstrap, scores
+from keras_caps.experiments.clinical.report.risks import RATIO, predicted_over_observed
 from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
-from keras_caps.experiments.clinical.risks import RATIO, predicted_over_observed
 from keras_caps.experiments.runs.errors import InputError
 
 RESAMPLES = 1000

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import splitting
+from keras_caps.experiments.clinical.data import splitting
 from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
 
 FEW = f"under {SMALLEST_GROUP}"

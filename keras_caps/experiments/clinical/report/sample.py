@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.cohort import SPLITS, Cohort
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
-from keras_caps.experiments.clinical.label_tables import SUBGROUP
-from keras_caps.experiments.clinical.windows import joined, last_windows
+from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.data.label_tables import SUBGROUP
+from keras_caps.experiments.clinical.data.windows import joined, last_windows
 
 # A figure of fewer stays, or cases, would be noise, and close to a single patient's.
 SMALLEST_GROUP = 10

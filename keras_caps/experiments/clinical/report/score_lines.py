@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from keras_caps.experiments.clinical.report.risks import RATIO
 from keras_caps.experiments.clinical.report.sample import SIMULATED
-from keras_caps.experiments.clinical.risks import RATIO
-from keras_caps.experiments.clinical.scores import MACRO, MICRO
+from keras_caps.experiments.clinical.report.scores import MACRO, MICRO
 
 _SHOWN = {
     "auroc": "AUROC",

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.report.figures import as_png, short
 from keras_caps.models.summaries import SUMMARIES
 

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import bootstrap, scores
-from keras_caps.experiments.clinical.cohort import Cohort, Split
+from keras_caps.experiments.clinical.data.cohort import Cohort, Split
+from keras_caps.experiments.clinical.data.splitting import patients_in
+from keras_caps.experiments.clinical.data.windows import pick
+from keras_caps.experiments.clinical.report import bootstrap, scores
 from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP
-from keras_caps.experiments.clinical.splitting import patients_in
 from keras_caps.experiments.clinical.study.analysis import over_seeds
 from keras_caps.experiments.clinical.study.runs import Run
-from keras_caps.experiments.clinical.windows import pick
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.settings import HARD_CASES
 

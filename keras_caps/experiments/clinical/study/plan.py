@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from keras_caps.experiments.clinical.cohort import Cohort
+from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.earlier_runs import as_read_in, as_set_in
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.held_out import report_test_split

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_caps.experiments.clinical import phenotyping, scores
+from keras_caps.experiments.clinical import phenotyping
 from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import fit_network
 from keras_caps.experiments.clinical.prediction import pose_core
-from keras_caps.experiments.clinical.risks import recalibrate, risks_of
+from keras_caps.experiments.clinical.report import scores
+from keras_caps.experiments.clinical.report.risks import recalibrate, risks_of
 from keras_caps.experiments.runs.errors import Diverged
 from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.experiments.runs.training import History

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.event_columns import Times
-from keras_caps.experiments.clinical.event_tables import Events, EventTable
+from keras_caps.experiments.clinical.data.event_columns import Times
+from keras_caps.experiments.clinical.data.event_tables import Events, EventTable
 from keras_caps.experiments.runs.errors import InputError
 
 # Lets in an event at the very end of a window, whatever the rounding of their sum.

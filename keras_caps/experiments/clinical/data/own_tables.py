@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import meds, table_files, unusual_stays
-from keras_caps.experiments.clinical.event_sieve import Sieve
-from keras_caps.experiments.clinical.event_tables import EventTable
-from keras_caps.experiments.clinical.label_tables import LabelTable
-from keras_caps.experiments.clinical.table_stays import (
+from keras_caps.experiments.clinical import unusual_stays
+from keras_caps.experiments.clinical.data import meds, table_files
+from keras_caps.experiments.clinical.data.event_sieve import Sieve
+from keras_caps.experiments.clinical.data.event_tables import EventTable
+from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.table_stays import (
     FIRST_READING,
     READING,
     TableStays,

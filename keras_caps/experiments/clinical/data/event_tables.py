@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_columns
+from keras_caps.experiments.clinical.data import event_columns
 from keras_caps.experiments.runs.errors import InputError, listed
 
 COLUMNS = ("id", "time", "variable", "value")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_caps.experiments.clinical.cohort import SPLITS, Cohort
+from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
 from keras_caps.experiments.runs.prepared import read_batches
 
 _Folder = str | os.PathLike[str] | None

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical.table_stays import TableStays
+from keras_caps.experiments.clinical.data.table_stays import TableStays
 from keras_caps.experiments.runs.errors import InputError
 
 

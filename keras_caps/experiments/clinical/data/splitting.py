@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.runs.errors import InputError
 
 SPLITS = ("train", "validation", "test")

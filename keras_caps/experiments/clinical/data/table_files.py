@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from keras_caps.experiments.clinical import event_columns
-from keras_caps.experiments.clinical.event_tables import COLUMNS, EventTable, Part
+from keras_caps.experiments.clinical.data import event_columns
+from keras_caps.experiments.clinical.data.event_tables import COLUMNS, EventTable, Part
 from keras_caps.experiments.runs.errors import InputError
 
 FrameOrPath: TypeAlias = pd.DataFrame | str | os.PathLike[str]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_columns
-from keras_caps.experiments.clinical.label_kinds import CLASS, NUMBER
+from keras_caps.experiments.clinical.data import event_columns
+from keras_caps.experiments.clinical.data.label_kinds import CLASS, NUMBER
 from keras_caps.experiments.runs.errors import InputError, listed
 
 YES_NO = "yes-no"

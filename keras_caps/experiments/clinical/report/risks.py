@@ -6,10 +6,10 @@ import keras
 import numpy as np
 from scipy import special, stats
 
-from keras_caps.experiments.clinical import bootstrap
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
-from keras_caps.experiments.clinical.scores import summary
+from keras_caps.experiments.clinical.report import bootstrap
+from keras_caps.experiments.clinical.report.scores import summary
 from keras_caps.models.recalibration import as_risks, recalibrated
 
 RATIO = "predicted_over_observed"

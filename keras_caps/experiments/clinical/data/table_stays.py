@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.event_tables import Events, EventTable
+from keras_caps.experiments.clinical.data.event_tables import Events, EventTable
 from keras_caps.experiments.runs.errors import InputError
 
 # Over two years of hours. Beyond it, the times are not in the unit expected.

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import event_columns, table_files
-from keras_caps.experiments.clinical.label_cells import YES_NO, LabelCells
-from keras_caps.experiments.clinical.label_kinds import CLASS, NUMBER, LabelKinds
+from keras_caps.experiments.clinical.data import event_columns, table_files
+from keras_caps.experiments.clinical.data.label_cells import YES_NO, LabelCells
+from keras_caps.experiments.clinical.data.label_kinds import CLASS, NUMBER, LabelKinds
 from keras_caps.experiments.runs.errors import InputError, listed
 
 IGNORE = "ignore"

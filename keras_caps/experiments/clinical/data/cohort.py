@@ -10,18 +10,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import meds, own_tables, splitting
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
-from keras_caps.experiments.clinical.label_tables import LabelTable
-from keras_caps.experiments.clinical.splitting import SPLITS as SPLITS
-from keras_caps.experiments.clinical.table_files import FrameOrPath, name_of
-from keras_caps.experiments.clinical.table_stays import (
+from keras_caps.experiments.clinical.data import meds, own_tables, splitting
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.splitting import SPLITS as SPLITS
+from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
+from keras_caps.experiments.clinical.data.table_stays import (
     FIRST_READING,
     READING,
     TableStays,
     read_stays,
 )
-from keras_caps.experiments.clinical.windows import channel_count, checked_series, pick
+from keras_caps.experiments.clinical.data.windows import (
+    channel_count,
+    checked_series,
+    pick,
+)
 from keras_caps.experiments.runs.errors import InputError
 
 # Beyond this, a table's stays are laid out one at a time, as they are asked for.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from keras_caps.experiments.clinical import bootstrap
-from keras_caps.experiments.clinical.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
+from keras_caps.experiments.clinical.report import bootstrap
 
 METRICS = ("auroc", "auprc", "brier")
 MICRO, MACRO = AVERAGES = ("Micro average", "Macro average")

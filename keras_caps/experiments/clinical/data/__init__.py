@@ -1,0 +1,1 @@
+"""Makes a `Cohort` from a built dataset, from tables or from MEDS."""
