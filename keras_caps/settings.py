@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
+VERSION = "0.2.0"
+
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:

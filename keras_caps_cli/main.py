@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
+from keras_caps.settings import VERSION
 from keras_caps_cli import jobs
 from keras_caps_cli.flags import parse
 from keras_caps_cli.startup import on_all_devices, start_backend
-from keras_caps_cli.version import VERSION
 
 JOBS = tuple(module.name for module in pkgutil.iter_modules(jobs.__path__))
 INTERRUPTED = 130

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 from keras_caps import AgglomerativeRouting, models
+from tests import stored_networks
 from tests.backends import arrays, assert_all_close
 from tests.layers.cases import CASES, packed
 
 STORED = Path(__file__).parent / "stored" / "layers"
+NETWORKS = stored_networks.FOLDER
 
 
 def small_decoder_parts():
@@ -41,6 +43,32 @@ def test_a_stored_model_gives_its_stored_outputs(name):
         inputs = [stored[key] for key in stored if key.startswith("input")]
         outputs = [stored[key] for key in stored if key.startswith("output")]
     assert_all_close(model(packed(inputs)), outputs, 3e-4)
+
+
+def stored_network(name):
+    """A model that today's code builds, its inputs, and the outputs of 0.2.0."""
+    return *stored_networks.build(name), np.load(NETWORKS / f"{name}.npy")
+
+
+over_networks = pytest.mark.parametrize(
+    "name", sorted(path.stem for path in NETWORKS.glob("*.npy"))
+)
+
+
+@over_networks
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_stored_network_opens_with_its_optimiser(name):
+    _, inputs, outputs = stored_network(name)
+    model = keras.saving.load_model(NETWORKS / f"{name}.keras")
+    assert_all_close(model(inputs), outputs, 3e-4)
+    assert int(model.optimizer.iterations.numpy()) == 3
+
+
+@over_networks
+def test_stored_weights_give_their_outputs_in_a_model_built_today(name):
+    model, inputs, outputs = stored_network(name)
+    model.load_weights(NETWORKS / f"{name}.weights.h5")
+    assert_all_close(model(inputs), outputs, 3e-4)
 
 
 if __name__ == "__main__":

@@ -306,10 +306,7 @@ class Routing(CapsuleLayer):
         leading = batch, *geometry.output_grid(grid)
         children = self._children(geometry, pose, activation, leading)
         self._path_taken = "reference"
-        if self._overrides_route():
-            results = tuple(self.route(children.votes, children.activation))
-        else:
-            results = tuple(self.make_parents(children, training))
+        results = tuple(self.make_parents(children, training))
         if select.wanted(self.compute_path) == "kernel" != self._path_taken:
             raise select.refuse("kernel", f"{type(self).__name__} has no kernel")
         if len(results) < 2 + self.return_couplings:
@@ -322,13 +319,6 @@ class Routing(CapsuleLayer):
             _, given = geometry.capsules(pose, activation)
             self._observer(results[2], from_rows(given, leading))
         return self._narrow(*results[: 2 + self.return_couplings])
-
-    def _overrides_route(self) -> bool:
-        """Whether `route` is newer than `make_parents`, as below a built-in layer."""
-        hooks = [
-            vars(cls).keys() & {"route", "make_parents"} for cls in type(self).mro()
-        ]
-        return next(filter(None, hooks)) == {"route"}
 
     def _children(
         self, geometry: Geometry, pose: Tensor, activation: Tensor, leading: tuple
@@ -357,7 +347,7 @@ class Routing(CapsuleLayer):
         return self._wide(votes), self._wide(activation)
 
     def get_config(self) -> dict[str, Any]:
-        # Only if it is forced, since a subclass's own `__init__` may not take it.
+        # Omit the default `compute_path`, which a subclass may not accept.
         forced = (
             {} if self.compute_path == "auto" else {"compute_path": self.compute_path}
         )

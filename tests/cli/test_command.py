@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
+from keras_caps.settings import VERSION
 from keras_caps_cli import cohorts, flags, image_data, main
-from keras_caps_cli.version import VERSION
 from tests.images import bars, shape_splits, write_idx
 from tfds_builders.mimic3_phenotyping import prepare_simulated
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 import keras_caps as kc
+from keras_caps.settings import ALGORITHMS
 from tests import layer_oracles as np_layers
 from tests import oracles
 
@@ -145,32 +146,30 @@ def own_transform(make):
 DENSE, SEQUENCE, GRID = capsules(12, 4), capsules(7, 3, 4), capsules(5, 4, 2, 4)
 VOTES = (3, 12, 4), (12,)
 PLAIN = {"has_kernel": False, "routes": False}
-spectral = of(kc.SpectralCapsule, 3, 4)
-em = of(kc.EMRouting, 3, 4, iterations=2)
-dynamic = of(kc.DynamicRouting, 3, 4, iterations=2)
-agglomerative = of(kc.AgglomerativeRouting, 3, 4, iterations=2, temperature=0.5)
-self_attention = of(kc.SelfAttentionRouting, 3, 4)
-self_routing = of(kc.SelfRouting, 3, 4)
-variational = of(kc.VariationalRouting, 3, 4, iterations=2)
-inverted = of(kc.InvertedAttentionRouting, 3, 4)
-interest = of(kc.InterestRouting, 3, 4, iterations=2)
-# Each registered routing, at one small size.
-ROUTINGS = {
-    "spectral": spectral,
-    "em": em,
-    "dynamic": dynamic,
-    "agglomerative": agglomerative,
-    "self-attention": self_attention,
-    "self": self_routing,
-    "variational": variational,
-    "inverted-attention": inverted,
-    "interest": interest,
-}
+
+
+def small(name):
+    """A registered routing at one small size, and with two iterations at most."""
+    options = {"iterations": 2, "temperature": 0.5}
+    options = {k: v for k, v in options.items() if k in ALGORITHMS[name].settings}
+    return of(kc.layers.ROUTINGS[name], 3, 4, **options)
+
+
+ROUTINGS = {name: small(name) for name in kc.layers.ROUTINGS}
+spectral, em, dynamic, agglomerative = map(
+    small, ["spectral", "em", "dynamic", "agglomerative"]
+)
+self_routing = small("self")
 FIRST_FOUR = list(ROUTINGS)[:4]
 # Those whose fast paths are not for given votes.
 WEIGHING = ["self-attention", "self", "interest"]
 
 CASES = {
+    # Every registered routing has a case. Those below it replace some with richer ones.
+    **{
+        name: Case(of(make, return_couplings=True), DENSE, np_layers.dense)
+        for name, make in ROUTINGS.items()
+    },
     "spectral": Case(spectral, DENSE, np_layers.dense),
     "spectral-few-children": Case(
         of(kc.SpectralCapsule, 3, 7), capsules(4, 4), np_layers.dense
@@ -191,14 +190,6 @@ CASES = {
         of(agglomerative, iterations=3, temperature=falling(0.6, 10, 0.3), cooling=2),
         DENSE,
         np_layers.dense,
-    ),
-    "self-attention": Case(
-        of(self_attention, return_couplings=True), DENSE, np_layers.dense
-    ),
-    "self": Case(of(self_routing, return_couplings=True), DENSE, np_layers.dense),
-    "variational": Case(of(variational, return_couplings=True), DENSE, np_layers.dense),
-    "inverted-attention": Case(
-        of(inverted, return_couplings=True), DENSE, np_layers.dense
     ),
     # MIND, whose twelve children make three of its four interests.
     "interest": Case(

@@ -7,7 +7,7 @@ import pytest
 import keras_caps as kc
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import checks
-from tests.layers.cases import CASES, interest, of, packed
+from tests.layers.cases import CASES, of, packed, small
 
 # JAX compiles each eager op for each shape.
 pytestmark = [pytest.mark.slow] * (BACKEND == "jax")
@@ -82,7 +82,7 @@ MASKED = {
     "upsample": (kc.UpsampleCapsules, (None, 2, 4)),
     "normalization": (kc.CapsuleNormalization, (None, 2, 4)),
     "mind": (
-        of(interest, share_transform=True, tie_parents=True, adaptive=True),
+        of(small("interest"), share_transform=True, tie_parents=True, adaptive=True),
         (None, 4),
     ),
     "flatten": (kc.FlattenCapsules, (None, None, 2, 4)),

@@ -27,7 +27,7 @@ def test_digamma():
 
 
 def test_variational_routing_normalises_over_the_batch_and_keeps_the_averages():
-    layer = cases.variational()
+    layer = cases.small("variational")()
     pose, activation = arrays(layer(INPUTS, training=True))
     votes = arrays(layer.transform_layer(INPUTS))
     m, z, _ = oracles.per_example(lambda *x: oracles.variational(*x, 2), *votes)
@@ -47,7 +47,7 @@ def test_self_routing_refuses_votes_with_the_reason():
 
 
 def test_a_bias_for_each_child_refuses_other_votes():
-    layer = cases.self_attention()
+    layer = cases.small("self-attention")()
     layer((np.ones((1, 3, 4, 4)), np.ones((1, 4))))
     with pytest.raises(ValueError, match=r"built for \[children\] = \[4\]"):
         layer((np.ones((1, 3, 8, 4)), np.ones((1, 8))))
@@ -56,8 +56,8 @@ def test_a_bias_for_each_child_refuses_other_votes():
 @pytest.mark.parametrize(
     "make",
     [
-        of(cases.inverted, use_head=False, iterations=3),
-        of(cases.interest, iterations=3),
+        of(cases.small("inverted-attention"), use_head=False, iterations=3),
+        of(cases.small("interest"), iterations=3),
     ],
     ids=["inverted-attention without a head", "comirec"],
 )
@@ -65,7 +65,7 @@ def test_the_other_published_forms_match_numpy(make):
     checks.assert_matches_oracle(Case(make, DENSE, np_layers.dense))
 
 
-@pytest.mark.parametrize("make", [cases.self_attention, cases.self_routing])
+@pytest.mark.parametrize("make", [cases.small("self-attention"), cases.self_routing])
 def test_children_that_share_a_transform_layer_share_the_routings_weights(make):
     layer = make(transform=kc.LinearTransform(3, 4, shared=True))
     short = layer((POSE[:, :5], ACTIVATION[:, :5]))
@@ -119,10 +119,10 @@ def test_the_number_of_interests_follows_the_historys_length():
     "make",
     [
         lambda: kc.InvertedAttentionRouting(3, 1),
-        lambda: cases.inverted(use_head="no"),
-        lambda: cases.interest(seed=1),
-        lambda: cases.interest(adaptive=2),
-        lambda: cases.interest(tie_parents=True).build([(1, 3, 5, 4), (1, 5)]),
+        lambda: cases.small("inverted-attention")(use_head="no"),
+        lambda: cases.small("interest")(seed=1),
+        lambda: cases.small("interest")(adaptive=2),
+        lambda: cases.small("interest")(tie_parents=True).build([(1, 3, 5, 4), (1, 5)]),
         lambda: cases.self_routing(return_couplings="yes"),
     ],
 )

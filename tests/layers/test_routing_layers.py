@@ -160,12 +160,12 @@ def test_recomputation_changes_no_gradient(name, path):
 
 @pytest.mark.parametrize("path", ["kernel", "portable"])
 def test_untied_interests_match_numpy_with_no_gradient_through_the_couplings(path):
-    case = Case(of(cases.interest, iterations=3), cases.DENSE, np_layers.dense)
+    case = Case(of(cases.small("interest"), iterations=3), cases.DENSE, np_layers.dense)
     checks.assert_matches_oracle(case, plan.SMALLEST_FOLDED_BATCH, compute_path=path)
 
 
 def test_self_attention_has_no_kernel_for_given_votes():
-    layer = cases.self_attention(compute_path="kernel")
+    layer = cases.small("self-attention")(compute_path="kernel")
     with pytest.raises(ValueError, match="needs a built-in transform"):
         layer([np.ones((2, *shape), "float32") for shape in cases.VOTES])
 
