@@ -17,6 +17,7 @@ from keras_caps.experiments.clinical.data import (
     variable_profiles,
 )
 from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
 from keras_caps.experiments.clinical.phenotyping import METRICS, MODEL
 from keras_caps.experiments.clinical.prediction import ModelOrPath
@@ -25,7 +26,7 @@ from keras_caps.experiments.clinical.report.assessment import (
     Assessment,
     check_threshold,
 )
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
+from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.runs.errors import InputError, listed
 from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
 from keras_caps.models import recalibration

@@ -10,6 +10,8 @@ from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.runs.errors import InputError
 
 SPLITS = ("train", "validation", "test")
+# Nothing that is meant to be shared may describe fewer patients than this.
+SMALLEST_GROUP = 10
 # One patient in this many of a fold's training stays is for validation.
 _VALIDATION_PARTS = 6
 

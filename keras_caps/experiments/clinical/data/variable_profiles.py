@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pandas as pd
 
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.data.windows import last_windows
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP
 from keras_caps.experiments.runs.run_folder import plain
 from keras_caps.models.series_encoding import SeriesEncoding
 

@@ -10,9 +10,10 @@ import pandas as pd
 from scipy import special
 
 from keras_caps.experiments.clinical.data import splitting
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.report import bootstrap, scores
 from keras_caps.experiments.clinical.report.risks import RATIO, predicted_over_observed
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
+from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.runs.errors import InputError
 
 RESAMPLES = 1000

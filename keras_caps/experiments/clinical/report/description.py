@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.data import splitting
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
+from keras_caps.experiments.clinical.report.sample import Sample
 
 FEW = f"under {SMALLEST_GROUP}"
 # In standard deviations. A shift must also pass three standard errors.

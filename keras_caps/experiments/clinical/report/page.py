@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.report import description, figures, markup
 from keras_caps.experiments.clinical.report.assessment import Assessment
 from keras_caps.experiments.clinical.report.description import number
 from keras_caps.experiments.clinical.report.markup import table, text
-from keras_caps.experiments.clinical.report.sample import (
-    SIMULATED,
-    SMALLEST_GROUP,
-    Sample,
-)
+from keras_caps.experiments.clinical.report.sample import SIMULATED, Sample
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.run_folder import RunFolder, versions
 

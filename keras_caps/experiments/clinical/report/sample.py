@@ -10,10 +10,9 @@ import pandas as pd
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.data.label_tables import SUBGROUP
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.data.windows import joined, last_windows
 
-# A figure of fewer stays, or cases, would be noise, and close to a single patient's.
-SMALLEST_GROUP = 10
 SIMULATED = "These stays are simulated: the scores say nothing about real patients."
 _MOST_LEADING = 6
 _MOST_CATEGORIES = 12

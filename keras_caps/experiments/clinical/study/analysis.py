@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort
-from keras_caps.experiments.clinical.data.splitting import patients_in
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP, patients_in
 from keras_caps.experiments.clinical.data.windows import last_windows
 from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
 from keras_caps.experiments.clinical.report import bootstrap, scores
 from keras_caps.experiments.clinical.report.risks import predicted_over_observed
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP, Sample
+from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.clinical.study import pose_analysis
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.runs.errors import InputError

@@ -11,10 +11,9 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort, Split
-from keras_caps.experiments.clinical.data.splitting import patients_in
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP, patients_in
 from keras_caps.experiments.clinical.data.windows import pick
 from keras_caps.experiments.clinical.report import bootstrap, scores
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP
 from keras_caps.experiments.clinical.study.analysis import over_seeds
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.runs.errors import InputError

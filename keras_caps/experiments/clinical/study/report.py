@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.report import markup, scores
-from keras_caps.experiments.clinical.report.sample import SMALLEST_GROUP
 from keras_caps.experiments.clinical.study.analysis import headline_targets
 from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
 from keras_caps.models.summaries import SUMMARIES
