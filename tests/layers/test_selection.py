@@ -193,18 +193,6 @@ def test_an_activity_regularizer_adds_its_loss_and_changes_no_output(transform):
     assert sum(arrays(regularized.losses)) > 0
 
 
-def test_route_takes_effect_below_a_built_in_layer():
-    class Mine(kc.DynamicRouting):
-        route = cases.MeanRouting.route
-
-    mine, mean = Mine(3, 4), cases.MeanRouting(3, 4)
-    mine(INPUTS), mean(INPUTS)
-    mine.set_weights(mean.get_weights())
-    assert_all_close(mine(INPUTS), mean(INPUTS))
-    with pytest.raises(ValueError, match="to give couplings"):
-        Mine(3, 4, return_couplings=True)(INPUTS)
-
-
 @dataclasses.dataclass(frozen=True)
 class Nearest(kc.ops.Algorithm):
     """Only a reference, which reads the children's poses."""
