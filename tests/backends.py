@@ -47,6 +47,25 @@ def outputs_and_gradients(function, inputs, cotangents):
     return arrays(outputs), arrays(gradients)
 
 
+def gradient(function, x):
+    """The gradient of the sum of `function(x)`, which can be differentiated again."""
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x)
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(jax.grad(lambda x: function(x).sum()))(x)
+    import torch
+
+    x = x.requires_grad_()
+    return torch.autograd.grad(function(x).sum(), x, create_graph=True)[0]
+
+
 def assert_gradients_match(oracle, inputs, cotangents, gradients, tolerance=1e-2):
     """Compares each gradient with central differences of `oracle`, in float64.
 

@@ -59,7 +59,7 @@ def main():
         # TensorFlow itself does not survive a fork, so the child calls only a kernel.
         from keras_caps.ops.algorithm import Wiring
         from keras_caps.ops.fused.call import Fused
-        from keras_caps.ops.spectral import Spectral
+        from keras_caps.ops.routings.spectral import Spectral
 
         host = Fused(Spectral("auto").kernels(), Wiring(), False, False)
         votes = np.float32(np.random.default_rng(0).normal(size=(40, 3, 9, 4)))

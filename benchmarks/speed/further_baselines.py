@@ -12,7 +12,7 @@ from benchmarks.speed.baselines import (
     softmax_over_parents,
     unit_and_length,
 )
-from keras_caps.ops.variational.posterior import posterior
+from keras_caps.ops.routings.variational import posterior
 
 
 def _standardized(x: Tensor, axis: int) -> Tensor:

@@ -8,6 +8,8 @@ The names of the file that Keras has chosen are names of this package:
   `quantises_activations`.
 - `has_values(x)`: whether the tensor's numbers can be read now.
 - `precisely(product, a, b)`: a matrix product that no GPU rounds to TensorFloat-32.
+- `custom_gradient(function)`: `function` gives one tensor, and a function from that
+  tensor's gradient to a tuple of the inputs'. Higher derivatives go through both.
 - `compiled(function)`, for a pure and hashable function.
 - `recomputed(function)`: the backward pass runs it again, and stores none of it.
 - `map_blocks(function, blocked, shared)`: stacks `function(*block, *shared)` over the
@@ -40,11 +42,6 @@ class Host(Hashable, Protocol):
     def forward(self, *inputs: Any, out: Any = None) -> Sequence[Any]: ...
 
     def backward(self, *arrays: Any, out: Any = None) -> Sequence[Any]: ...
-
-
-def upstream_of(args: Tensors, upstream: Tensor | None) -> Tensor:
-    """In a custom gradient, Keras passes it by position, except on PyTorch."""
-    return args[0] if upstream is None else upstream
 
 
 @functools.cache

@@ -40,6 +40,7 @@ def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
         return product(a, b)
 
 
+custom_gradient = jax.custom_gradient
 compiled = functools.lru_cache(maxsize=32)(jax.jit)
 recomputed = jax.checkpoint
 

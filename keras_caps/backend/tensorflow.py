@@ -64,6 +64,9 @@ def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     return product(a, b)
 
 
+custom_gradient = tf.custom_gradient
+
+
 def _compile(function: Function) -> Function:
     return tf.function(function, jit_compile=True, autograph=False)
 

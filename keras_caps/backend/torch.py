@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,6 +40,45 @@ def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     if on_accelerator() and torch.get_float32_matmul_precision() != "highest":
         return product(a.double(), b.double()).to(dtype)
     return product(a.to(dtype), b.to(dtype))
+
+
+class _ByHand(torch.autograd.Function):
+    """Keras's own version gives wrong second derivatives, and fails in `torch.func`.
+
+    The gradient that `forward` made holds tensors with no history, so it only serves a
+    backward pass that is not itself differentiated. Any other makes it again.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: SimpleNamespace, *inputs: Tensor) -> Tensor:
+        result, gradient = call.function(*inputs)
+        call.gradient = gradient if all(map(has_values, inputs)) else None
+        return result
+
+    @staticmethod
+    def setup_context(context: Any, arguments: tuple, result: Tensor) -> None:
+        context.call = arguments[0]
+        context.save_for_backward(*arguments[1:])
+        context.save_for_forward(*arguments[1:])
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> Tensors:
+        gradient = context.call.gradient
+        if gradient is None or torch.is_grad_enabled():
+            _, gradient = context.call.function(*context.saved_tensors)
+        return None, *gradient(upstream)
+
+    @staticmethod
+    def jvp(context: Any, _: None, *tangents: Tensor) -> Tensor:
+        # The gradient is linear, so forward mode is its transpose.
+        result, gradient = context.call.function(*context.saved_tensors)
+        return torch.func.vjp(gradient, result)[1](tangents)[0]
+
+
+def custom_gradient(function: Callable) -> Callable:
+    return lambda *inputs: _ByHand.apply(SimpleNamespace(function=function), *inputs)
 
 
 def recomputed(function: Function) -> Function:

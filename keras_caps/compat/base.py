@@ -8,8 +8,8 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops import Algorithm, Children, checks, select
-from keras_caps.ops.agglomerative import Agglomerative
 from keras_caps.ops.algorithm import Wiring
+from keras_caps.ops.routings.agglomerative import Agglomerative
 from keras_caps.ops.transforms import Linear
 
 

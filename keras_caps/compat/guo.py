@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_caps.backend import Tensor
 from keras_caps.compat.base import StandIn
-from keras_caps.ops.dynamic import Dynamic
+from keras_caps.ops.routings.dynamic import Dynamic
 
 __all__ = ["CapsuleLayer"]
 

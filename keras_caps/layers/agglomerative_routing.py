@@ -5,7 +5,7 @@ from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
 from keras_caps.ops import Children, checks
-from keras_caps.ops.agglomerative import Agglomerative
+from keras_caps.ops.routings.agglomerative import Agglomerative
 
 
 @saveable

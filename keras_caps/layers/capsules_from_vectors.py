@@ -6,8 +6,11 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer, saveable
 from keras_caps.ops import checks
-from keras_caps.ops.self_attention.reference import saturated_length
-from keras_caps.ops.vectors import direction_and_length, squashed_length
+from keras_caps.ops.vectors import (
+    direction_and_length,
+    saturated_length,
+    squashed_length,
+)
 
 _SQUASHES = {"rational": squashed_length, "exponential": saturated_length}
 

@@ -5,7 +5,7 @@ from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting, Routing
 from keras_caps.ops import Children, checks
-from keras_caps.ops.dynamic import Dynamic
+from keras_caps.ops.routings.dynamic import Dynamic
 
 
 def squash_gain(layer: Routing, children: float | None, child_dim: int) -> float:

@@ -6,7 +6,7 @@ from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
 from keras_caps.ops import Children
-from keras_caps.ops.em import ExpectationMaximisation
+from keras_caps.ops.routings.em import ExpectationMaximisation
 
 
 @saveable

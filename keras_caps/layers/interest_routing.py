@@ -8,7 +8,7 @@ from keras_caps.layers.base import saveable
 from keras_caps.layers.dynamic_routing import squash_gain
 from keras_caps.layers.routing import IterativeRouting
 from keras_caps.ops import Children, checks
-from keras_caps.ops.interest import Interest
+from keras_caps.ops.routings.interest import Interest
 
 # Children further apart than this in a history start from the same logits.
 _RANKS = 256

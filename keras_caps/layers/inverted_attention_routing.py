@@ -7,7 +7,7 @@ from keras_caps.backend import Tensors
 from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.routing import IterativeRouting
 from keras_caps.ops import Children, checks
-from keras_caps.ops.inverted_attention import InvertedAttention
+from keras_caps.ops.routings.inverted_attention import InvertedAttention
 
 
 @saveable

@@ -5,7 +5,7 @@ from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import CoupledRouting
 from keras_caps.ops import Children
-from keras_caps.ops.self_attention import SelfAttention
+from keras_caps.ops.routings.self_attention import SelfAttention
 
 
 @saveable

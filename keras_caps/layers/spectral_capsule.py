@@ -7,7 +7,7 @@ from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import Routing
 from keras_caps.ops import Children, checks
-from keras_caps.ops.spectral import SOLVERS, Spectral
+from keras_caps.ops.routings.spectral import SOLVERS, Spectral
 
 
 @saveable

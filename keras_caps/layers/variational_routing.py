@@ -8,7 +8,7 @@ from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import IterativeRouting
 from keras_caps.ops import Children
-from keras_caps.ops.variational import Variational
+from keras_caps.ops.routings.variational import Variational
 
 
 @saveable

@@ -3,11 +3,11 @@
 Votes are `[..., parents, children, dim]` in every public function.
 """
 
-from keras_caps.ops.agglomerative import agglomerative_routing
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.dynamic import dynamic_routing
-from keras_caps.ops.em import em_routing
-from keras_caps.ops.spectral import spectral_routing
+from keras_caps.ops.routings.agglomerative import agglomerative_routing
+from keras_caps.ops.routings.dynamic import dynamic_routing
+from keras_caps.ops.routings.em import em_routing
+from keras_caps.ops.routings.spectral import spectral_routing
 from keras_caps.ops.vectors import squash
 
 __all__ = [

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from keras import ops
 
@@ -80,7 +80,7 @@ class Children:
         (pose, activation, *weights), wiring = self._tensors, self._wiring
         is_shifted = isinstance(wiring.geometry, Grid) and wiring.geometry.entries
         if wiring.transform and wiring.transform.is_linear and not is_shifted:
-            # There are fewer poses than votes.
+            # Weighting the poses is cheaper, since there are fewer of them than votes.
             pose = pose * ops.expand_dims(activation, -1)
             return Children(wiring, pose, activation, *weights).votes
         return self.votes * ops.expand_dims(ops.expand_dims(self.activation, 1), -1)
@@ -104,7 +104,7 @@ class Children:
         if peers is None:
             return ops.softmax(logits, axis=1)
 
-        # Within each window first, so that only a number a child goes to its peers.
+        # Each window sums first. Windows then exchange one number per child.
         own = ops.transpose(ops.logsumexp(logits, axis=1))
         top = peers(ops.stop_gradient(own), "max")
         shared = top + ops.log(peers(ops.exp(own - top), "sum"))
@@ -117,30 +117,35 @@ class Algorithm:
     Only `reference` is required. The library's own add two faster paths, whose form may
     change: `portable(votes, *tensors)` on `ops.votes.Votes`, and `kernels()`, which
     gives an `ops.fused.kernels.Kernels`.
+
+    Attributes:
+        needs: What the faster paths read, which decides how the votes may be held.
+            With `"sums"` they only pool the votes by their agreement with a query, so
+            a linear transform's votes are never made. With `"children"` they also
+            weigh each child or read its pose, which takes a built-in transform. With
+            `"votes"` they read every vote.
     """
 
     portable: Any = None
     kernels: Any = None
-    # Whether `portable` only calls `pool`, `weigh`, `couplings` and `children`, so that
-    # no vote is needed.
-    pools = False
-    # Whether it calls `weigh` or `children`, which streamed and given votes lack. Votes
-    # that do not fold are then held, and a sound `reference` takes given ones.
-    weighs = False
-    # Whether `reference` is finite wherever `portable` is, and exports. It then stands
-    # in where the batch is too small to be the last axis, and in an export.
-    has_sound_reference = False
-    # Whether it is known to fail outright on activations of eight bits.
-    fails_in_int8 = False
+    needs: ClassVar[Literal["sums", "children", "votes"]] = "votes"
 
     @property
     def compiles_well(self) -> bool:
-        """Whether `jit_compile="auto"` may compile it."""
-        return True
+        """Whether `jit_compile="auto"` may compile the portable path."""
+        # XLA slows down the products that weigh each child.
+        return self.needs != "children"
 
-    def _kernel_loses(self, children: int, dim: int) -> bool:
+    def kernel_is_slower(self, children: int, dim: int) -> bool:
         """Whether the portable path is known to be the faster at these sizes."""
         return False
+
+    def batch_first(self, children: Children, *tensors: Tensor) -> Tensors:
+        """The portable path for exports, and for batches too small to be the last axis.
+
+        It is the reference, unless that does not convert or has no finite gradient.
+        """
+        return self.reference(children, *tensors)
 
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         """The paper's formulas, in `keras.ops`.

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from keras import ops
 
@@ -11,7 +12,7 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import batch_first, batch_last, cut_into_blocks
 from keras_caps.ops.geometry import Grid, Window
-from keras_caps.ops.transforms import Linear, Shifted, VoteFunction, linear_votes
+from keras_caps.ops.transforms import Shifted, VoteFunction, linear_votes
 from keras_caps.ops.votes import (
     FoldedVotes,
     GivenVotes,
@@ -27,13 +28,11 @@ CPU_BLOCK = 200_000
 ACCELERATOR_BLOCK = 2**26
 # Up to this many blocks, looping and recomputing cost more than they save.
 MOST_BLOCKS_HELD = 10
-# A block's sums are kept, and grow with the batch. Ever smaller blocks would make
-# them grow with its square.
+# Each block's sums are kept, and grow with the batch. If blocks also shrank with the
+# batch, memory would grow with its square.
 FEWEST_CHILDREN_IN_BLOCK = 16
-# Folding reorders the kernel, which a few examples do not pay for.
+# Folding reorders the weights, which pays only from this many examples.
 SMALLEST_FOLDED_BATCH = 8
-# Up to this many examples, putting the batch last or in lanes costs more than it saves.
-FEW_EXAMPLES = 2
 # What to plan for while tracing a batch, or a grid's side, of unknown size.
 _USUAL_SIZE = 64
 
@@ -48,12 +47,12 @@ def _block_size(count: int, numbers_each: int, fewest: int = 1) -> int | None:
     if count <= fewest or count * numbers_each <= MOST_BLOCKS_HELD * budget:
         return None
     most = max(fewest, budget // numbers_each)
-    # A divisor needs no padding.
+    # A size that divides the count is preferred, since it needs no padding.
     return next((n for n in range(most, most // 2, -1) if count % n == 0), most)
 
 
 def _repeated(weight: Tensor, children: int) -> Tensor:
-    """A row for each child, where they share rows in turn."""
+    """Gives each child a row of its own: child `i` gets the row `i % rows`."""
     rows, *rest = weight.shape
     if isinstance(children, int) and children == rows:
         return weight
@@ -66,45 +65,40 @@ class Plan:
     """A pure function `(pose, activation, *weights, *settings) -> results`.
 
     Attributes:
+        votes: How the votes are made, which `select` chooses. `"shared"` applies the
+            one matrix of each parent to sums of children. `"whole"` makes them all in
+            the public order. `"by_child"` makes them with the batch last, and may
+            stream or fold them.
         couplings: Add the couplings to the results.
         objective: Add the objective after them.
-        plain: Hold the votes whole, in the public order. Converters take no loops.
     """
 
     algorithm: Algorithm
     wiring: Wiring
+    votes: Literal["shared", "whole", "by_child"]
     couplings: bool
     objective: bool
-    plain: bool
 
     def __call__(self, pose: Tensor, activation: Tensor, *tensors: Tensor) -> Tensors:
         weights, settings = self.wiring.split(tensors)
         transform, geometry = self.wiring.transform, self.wiring.geometry
-        children = Children(self.wiring, pose, activation, *weights)
-        entries = isinstance(geometry, Grid) and geometry.entries
-        # With one transform for all, the votes are one large product, or none at all.
-        is_one = weights and weights[0].shape[0] == 1 and not entries
-        is_one = is_one and not isinstance(geometry, Window)
-        if is_one and type(transform) is Linear and self.algorithm.pools:
-            _, (kernel,) = transform.prepared(weights)
-            pose, activation = geometry.capsules(pose, activation)
-            return self._results(SharedVotes(pose, activation, kernel), settings)
-        is_simple = self.plain or known(pose.shape[0]) <= FEW_EXAMPLES
-        is_simple = is_simple or bool(is_one and self.algorithm.weighs)
-        if is_simple and self.algorithm.has_sound_reference and not self.objective:
-            return self.algorithm.reference(children, *settings)[: 2 + self.couplings]
-        if is_simple or is_one or transform is None:
+        if self.votes == "whole":
+            children = Children(self.wiring, pose, activation, *weights)
             given = GivenVotes(children.votes, children.activation, children._peers)
             return self._results(given, settings)
 
+        assert transform is not None
         vote, prepared = transform.prepared(weights)
+        if self.votes == "shared":
+            pose, activation = geometry.capsules(pose, activation)
+            return self._results(SharedVotes(pose, activation, *prepared), settings)
         if isinstance(geometry, Window):
             return self._convolution(
                 geometry, vote, pose, activation, prepared, settings
             )
         _, *grid, types, _ = ops.shape(pose)
         prepared = tuple(_repeated(w, math.prod(grid) * types) for w in prepared)
-        if isinstance(geometry, Grid) and entries:
+        if isinstance(geometry, Grid) and geometry.entries:
             shift = geometry.coordinates(grid, types, prepared[0].shape[-1], pose.dtype)
             vote, prepared = Shifted(vote), (*prepared, shift)
         pose, activation = geometry.capsules(pose, activation)
@@ -162,7 +156,7 @@ class Plan:
         children, child_dim, batch = pose.shape
         parents, dim = weights[0].shape[-2:]
         folds = (
-            self.algorithm.pools
+            self.algorithm.needs != "votes"
             and vote is linear_votes
             and child_dim <= 2 * dim
             and known(batch) >= SMALLEST_FOLDED_BATCH
@@ -173,7 +167,7 @@ class Plan:
             size = _block_size(children, each, FEWEST_CHILDREN_IN_BLOCK)
         if folds:
             return FoldedVotes(pose, activation, weights[0], peers, size)
-        if size is not None and not self.algorithm.weighs:
+        if size is not None and self.algorithm.needs != "children":
             return StreamedVotes(vote, pose, activation, weights, size)
         return Votes(vote(pose, *weights), activation, peers, pose)
 

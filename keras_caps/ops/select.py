@@ -4,7 +4,6 @@ import dataclasses
 import importlib.util
 import math
 import os
-import warnings
 from typing import NamedTuple
 
 import keras
@@ -15,8 +14,9 @@ from keras_caps.backend import Function, Tensor, Tensors
 from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import from_rows, to_rows
-from keras_caps.ops.geometry import Window
-from keras_caps.ops.plan import FEW_EXAMPLES, Plan, known
+from keras_caps.ops.geometry import Grid, Window
+from keras_caps.ops.plan import Plan, known
+from keras_caps.ops.transforms import Linear
 from keras_caps.ops.vectors import widen
 
 PATHS = ("auto", "kernel", "portable", "reference")
@@ -25,13 +25,14 @@ PATH_VARIABLE = "KERAS_CAPS_PATH"
 LARGEST_KERNEL_DIM = 64
 # With fewer votes than this, the seconds that compiling takes are not won back.
 SMALLEST_COMPILED = 100_000
-# For an example or two, the multiplications from which they are, and from which a
-# kernel's empty lanes cost more than the framework's overheads.
+# Up to this many examples, putting the batch last costs more than it saves.
+FEW_EXAMPLES = 2
+# From this many multiplications, compiling pays for one or two examples.
 LARGE_FOR_FEW = 500_000
 
 
 class Options(NamedTuple):
-    """The last three are a layer's: see `Routing`."""
+    """What the caller asks for. `Routing` describes `jit_compile` and `recompute`."""
 
     path: str
     couplings: bool = False
@@ -42,7 +43,7 @@ class Options(NamedTuple):
 
 
 class _Shape(NamedTuple):
-    """Of the votes. A size that is not a plain integer is unknown."""
+    """The sizes of the votes. A size that is not a plain integer is unknown."""
 
     batch: object
     windows: tuple
@@ -116,7 +117,7 @@ def _kernel_obstacle(
         return "the kernels need the package llvmlite"
     if not (algorithm.kernels and algorithm.kernels()):
         return f"{algorithm} has no kernel"
-    if algorithm.weighs and shape.child_dim is None:
+    if algorithm.needs == "children" and shape.child_dim is None:
         return "its kernel needs a built-in transform"
     return None
 
@@ -127,17 +128,16 @@ def _kernel_loses(
     if backend.on_accelerator():
         return True
     children = math.prod(map(known, shape.children))
-    if shape.child_dim and algorithm._kernel_loses(children, known(shape.dim)):
+    if shape.child_dim and algorithm.kernel_is_slower(children, known(shape.dim)):
         return True
     if shape.batch == 1 and not (options.training or options.couplings):
-        # It has a kernel of its own, but on the cheapest routings the call to Python
-        # from a graph, or with one transform from any compiled code, costs more.
+        # Calling Python costs more than the kernel saves on the cheapest routings.
         is_shared = shape.child_dim and tensors[2].shape[0] == 1
         is_traced = not backend.has_values(tensors[0])
-        is_dear = backend.in_graph() or (is_shared and is_traced)
-        if shape.windows or not (algorithm.pools and is_dear):
+        callback_is_slow = backend.in_graph() or (is_shared and is_traced)
+        if shape.windows or not (algorithm.needs != "votes" and callback_is_slow):
             return False
-    few = shape.is_few and algorithm.has_sound_reference
+    few = shape.is_few and type(algorithm).batch_first is Algorithm.batch_first
     return few and backend.wins_on_few(tensors[0], shape.is_large)
 
 
@@ -155,21 +155,51 @@ def choose(
             raise refuse(path, reason)
     if path == "reference" and options.objective:
         raise refuse(path, "only the portable path gives the objective")
-    fits = algorithm.portable and (shape.child_dim or not algorithm.weighs)
+    fits = algorithm.portable and (shape.child_dim or algorithm.needs != "children")
     return "portable" if fits and path != "reference" else "reference"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reference:
+class _Formulas:
+    """Calls the algorithm's `reference` or `batch_first`, as `method` says."""
+
     algorithm: Algorithm
+    method: str
     wiring: Wiring
     count: int  # of the children's tensors
     couplings: bool
 
     def __call__(self, *tensors: Tensor) -> Tensors:
         children = Children(self.wiring, *tensors[: self.count])
-        results = self.algorithm.reference(children, *tensors[self.count :])
+        results = getattr(self.algorithm, self.method)(children, *tensors[self.count :])
         return tuple(results)[: 2 + self.couplings]
+
+
+def _portable(
+    algorithm: Algorithm,
+    wiring: Wiring,
+    tensors: Tensors,
+    options: Options,
+    plain: bool,
+) -> Function:
+    """The portable path's best form. A `plain` one has no loop, for converters."""
+    geometry, transform = wiring.geometry, wiring.transform
+    has_one_transform = (
+        transform is not None
+        and tensors[2].shape[0] == 1
+        and not isinstance(geometry, Window)
+        and not (isinstance(geometry, Grid) and geometry.entries)
+    )
+    extras = options.couplings, options.objective
+    if has_one_transform and type(transform) is Linear and algorithm.needs != "votes":
+        return Plan(algorithm, wiring, "shared", *extras)
+    keeps_batch_first = plain or (has_one_transform and algorithm.needs == "children")
+    if keeps_batch_first and not options.objective:
+        count = len(tensors)
+        return _Formulas(algorithm, "batch_first", wiring, count, options.couplings)
+    # With one transform for all children, the votes are one large product.
+    is_whole = keeps_batch_first or has_one_transform or transform is None
+    return Plan(algorithm, wiring, "whole" if is_whole else "by_child", *extras)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,24 +233,13 @@ def _in_framework(
     return backend.compiled(fast) if compile_it else fast
 
 
-def _check_quantising(algorithm: Algorithm) -> None:
-    message = (
-        f"{type(algorithm).__name__} routing gives wrong scores on activations of "
-        "eight bits, since it divides by small lengths and sharpens their errors. "
-        "Export without `representative_dataset`, to quantise the weights alone."
-    )
-    if algorithm.fails_in_int8:
-        raise ValueError(message)
-    warnings.warn(message, stacklevel=2)
-
-
 def run(
     algorithm: Algorithm, options: Options, children: Children, *settings: Tensor
 ) -> tuple[Tensors, str]:
     """The results, with the batch and any windows as one axis, and the path taken."""
     wiring, tensors = children._wiring, children._tensors
     if tensors[0].shape[0] == 0:
-        # Frameworks differ on what they can reduce, so one example stands in.
+        # Not every framework can reduce an empty tensor, so one example is routed.
         padded = list(tensors)
         for i in range(2 if wiring.transform else len(tensors)):
             padded[i] = ops.pad(
@@ -230,17 +249,21 @@ def run(
         return tuple(x[:0] for x in results), path
 
     if backend.in_graph() and backend.quantises_activations():
-        _check_quantising(algorithm)
+        raise ValueError(
+            "Routing gives wrong scores on activations of eight bits, since it divides "
+            "by small lengths and sharpens their errors. Export without "
+            "`representative_dataset`, to quantise the weights alone."
+        )
     shape = _shape(wiring, tensors)
     path = choose(algorithm, shape, (*tensors, *settings), options)
     if path == "reference":
-        fast: Function = _Reference(algorithm, wiring, len(tensors), options.couplings)
+        count = len(tensors)
+        fast: Function = _Formulas(algorithm, path, wiring, count, options.couplings)
         plain = fast
     else:
-        tensors, extras = tensors[: 2 + wiring.weight_count], options[1:3]
-        fast, plain = (
-            Plan(algorithm, wiring, *extras, plain) for plain in (False, True)
-        )
+        tensors = tensors[: 2 + wiring.weight_count]
+        fast = _portable(algorithm, wiring, tensors, options, plain=shape.is_few)
+        plain = _portable(algorithm, wiring, tensors, options, plain=True)
     if path == "kernel":
         from keras_caps.ops.fused.call import Fused
 

@@ -28,7 +28,7 @@ def widen(x: Tensor) -> tuple[Tensor, str]:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """At full precision, which a solver or a cold softmax needs and a transform not."""
+    """At full precision on a GPU too, which a solver or a cold softmax needs."""
     return backend.precisely(operator.matmul, a, b)
 
 
@@ -43,8 +43,20 @@ def pooled(shares: Tensor, votes: Tensor) -> Tensor:
 
 
 def agreement(votes: Tensor, vector: Tensor) -> Tensor:
-    """`einsum("...nd,...d->...n")`, likewise."""
+    """`einsum("...nd,...d->...n")`, as a product that converters keep as one op."""
     return ops.squeeze(matmul(votes, ops.expand_dims(vector, -1)), -1)
+
+
+def gram(matrices: Tensor) -> Tensor:
+    """`[..., rows, dim]` to `[..., dim, dim]`. Its gradient is one product, not two."""
+
+    @backend.custom_gradient
+    def product(x: Tensor) -> tuple:
+        return einsum("...ni,...nj->...ij", x, x), lambda upstream: (
+            matmul(x, upstream + ops.swapaxes(upstream, -1, -2)),
+        )
+
+    return product(matrices)
 
 
 def inverse_root(squared: Tensor) -> Tensor:
@@ -62,6 +74,12 @@ def direction_and_length(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 def squashed_length(length: Tensor) -> Tensor:
     return length * length / (1 + length * length)
+
+
+def saturated_length(length: Tensor) -> Tensor:
+    """`1 - exp(-length)`, exact near 0 too. `expm1` does not convert to LiteRT."""
+    half = ops.tanh(length / 2)
+    return 2 * half / (1 + half)
 
 
 def squash(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from keras_caps import backend
 from keras_caps.backend import Function, Tensor, Tensors
 from keras_caps.ops.axes import batch_first, batch_last, cut_into_blocks
 from keras_caps.ops.transforms import VoteFunction
-from keras_caps.ops.vectors import einsum, matmul
+from keras_caps.ops.vectors import einsum, gram, matmul
 
 # Reduces `[children, batch]` by "max" or "sum" over the windows that share a child.
 Peers = Callable[[Tensor, str], Tensor]
@@ -32,6 +32,15 @@ class Routed(NamedTuple):
 
 def _weighed(values: Tensor, activation: Tensor, couplings: Tensor) -> Tensor:
     return ops.sum(values * (couplings * activation[:, None])[:, :, None], axis=0)
+
+
+def _as_matrices(values: Tensor, activation: Tensor) -> Tensor:
+    """The weighted votes, `[parents, batch, children, dim]`."""
+    return ops.transpose(values * activation[:, None, None], (1, 3, 0, 2))
+
+
+def _gram_and_sum(matrices: Tensor) -> Tensors:
+    return gram(matrices), ops.sum(ops.stop_gradient(matrices), axis=-2)
 
 
 class Votes:
@@ -51,6 +60,7 @@ class Votes:
         self.activation = activation
         self.peers = peers
         self.parents = ops.shape(values)[1]
+        self.matrix_shape = values.shape[0], values.shape[2]  # children, dim
 
     def values(self) -> Tensor:
         return self._values
@@ -62,6 +72,20 @@ class Votes:
     def summarise(self, summary: Function, *shared: Tensor) -> Tensors:
         """`summary(values, activation, *shared)` of each block of children, stacked."""
         return tuple(x[None] for x in summary(self.values(), self.activation, *shared))
+
+    def map_matrices(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Applies `function` to each parent's weighted votes, `[..., children, dim]`.
+
+        It gives a vector for each, and the result is `[parents, batch, size]`.
+        """
+        return function(_as_matrices(self.values(), self.activation))
+
+    def map_grams(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """As `map_matrices`, for a function of their Gram matrix and their sum.
+
+        No gradient goes through the sum.
+        """
+        return self.map_matrices(lambda x: function(*_gram_and_sum(x)))
 
     def over_windows(self, x: Tensor, reduction: str) -> Tensor:
         return self.peers(x, reduction) if self.peers else x
@@ -125,6 +149,7 @@ class StreamedVotes(Votes):
         self.activation = activation
         self.peers = None
         self.parents = weights[0].shape[-2]
+        self.matrix_shape = pose.shape[0], weights[0].shape[-1]
         self._vote = vote
         self._inputs = (pose, *weights)
         self._blocks = [
@@ -135,11 +160,15 @@ class StreamedVotes(Votes):
         return self._vote(*self._inputs)
 
     def summarise(self, summary: Function, *shared: Tensor) -> Tensors:
-        def of_block(activation: Tensor, *rest: Tensor) -> Tensors:
+        def block_summary(activation: Tensor, *rest: Tensor) -> Tensors:
             split = len(self._inputs)
             return summary(self._vote(*rest[:split]), activation, *rest[split:])
 
-        return backend.map_blocks(of_block, self._blocks, shared)
+        return backend.map_blocks(block_summary, self._blocks, shared)
+
+    def map_grams(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        blocks = self.summarise(lambda *x: _gram_and_sum(_as_matrices(*x)))
+        return function(*(ops.sum(x, axis=0) for x in blocks))
 
 
 class FoldedVotes(Votes):
@@ -259,17 +288,22 @@ class GivenVotes(Votes):
     """Votes `[rows, parents, children, dim]`, reordered only if that is asked for."""
 
     def __init__(self, votes: Tensor, activation: Tensor, peers: Peers | None) -> None:
-        self.given, self.given_activation = votes, activation
+        self._given, self._given_activation = votes, activation
         self.activation = batch_last(activation)
         self.peers = peers
         self.parents = ops.shape(votes)[1]
+        self.matrix_shape = votes.shape[2], votes.shape[3]
 
     @functools.cached_property
     def _reordered(self) -> Tensor:
-        return ops.transpose(self.given, (2, 1, 3, 0))
+        return ops.transpose(self._given, (2, 1, 3, 0))
 
     def values(self) -> Tensor:
         return self._reordered
+
+    def map_matrices(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        activation = ops.expand_dims(ops.expand_dims(self._given_activation, 1), -1)
+        return ops.swapaxes(function(self._given * activation), 0, 1)
 
 
 def relative_entropy(couplings: Tensor, reference: Tensor) -> Tensor:

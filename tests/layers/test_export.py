@@ -108,11 +108,28 @@ def test_a_masked_model_of_any_length_runs_on_built_in_ops(name, tmp_path):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
+@pytest.mark.parametrize("form", ["onnx", "litert"])
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+@pytest.mark.sampled("spectral-onnx")
+def test_an_example_with_every_child_masked_gives_the_models_outputs(
+    name, form, tmp_path
+):
+    file_name, run, packages = RUNTIMES[form]
+    for package in packages:
+        pytest.importorskip(package)
+    layers = [keras.layers.Masking(), kc.layers.ROUTINGS[name](3, 8)]
+    model = keras.Sequential([keras.Input((12, 8)), *layers])
+    poses = np.float32(np.random.default_rng(0).normal(size=(2, 12, 8)))
+    poses[0] = 0
+    expected, path = model(poses), str(tmp_path / file_name)
+    model.export(path, format=form, verbose=False)
+    assert_all_close(run(path, [poses]), expected, 1e-3)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
 @pytest.mark.sampled("spectral", "dynamic", "self-attention")
-def test_quantised_weights_are_close_and_quantised_activations_explained(
-    name, tmp_path
-):
+def test_quantised_weights_are_close_and_quantised_activations_refused(name, tmp_path):
     import tensorflow as tf
 
     pytest.importorskip("ai_edge_litert")
@@ -124,9 +141,6 @@ def test_quantised_weights_are_close_and_quantised_activations_explained(
     options = {"optimizations": [tf.lite.Optimize.DEFAULT], "verbose": False}
     model.export(path, format="litert", **options)
     assert_all_close(run_litert(path, [poses])[1], expected[1], 0.05)
-    advice = "without `representative_dataset`"
-    warned = pytest.warns(UserWarning, match=advice)
-    fails = name in ("spectral", "em", "agglomerative")
-    with pytest.raises(ValueError, match=advice) if fails else warned:
+    with pytest.raises(ValueError, match="without `representative_dataset`"):
         options["representative_dataset"] = lambda: ([x[None]] for x in poses)
         model.export(path, format="litert", **options)

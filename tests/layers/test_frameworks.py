@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import keras_caps as kc
+from tests import backends, oracles
 from tests import layer_oracles as np_layers
-from tests import oracles
 from tests.backends import BACKEND, arrays, assert_all_close
 from tests.layers import cases, checks
 
@@ -260,7 +260,7 @@ def test_jax_forward_mode_gradient_penalties_and_hessians(name):
 @on("torch")
 @pytest.mark.parametrize(
     "name, vectorize",
-    # PyTorch cannot vectorise the einsum in the spectral gradient.
+    # `vectorize` uses PyTorch's older vmap, which lacks ops of the spectral gradient.
     [(name, False) for name in ROUTINGS] + [(name, True) for name in ROUTINGS[1:]],
 )
 def test_torch_jacobians(name, vectorize):
@@ -272,12 +272,13 @@ def test_torch_jacobians(name, vectorize):
 
 
 @on("torch")
-@twice_differentiable
-def test_torch_forward_mode_vmap_and_hessians(name):
+@every_routing
+@pytest.mark.parametrize("path", ["auto", "portable"])
+def test_torch_forward_mode_vmap_and_hessians(name, path):
     import torch
     from torch.autograd import forward_ad
 
-    score, expected = scorer(name)
+    score, expected = scorer(name, compute_path=path)
     poses, direction = torch.tensor(POSES), torch.tensor(DIRECTION)
     hessian = torch.autograd.functional.hessian(lambda x: score(x).sum(), poses)
     assert_hessian(hessian, expected)
@@ -286,6 +287,42 @@ def test_torch_forward_mode_vmap_and_hessians(name):
     with forward_ad.dual_level():
         dual = forward_ad.unpack_dual(score(forward_ad.make_dual(poses, direction)))
     assert_all_close(dual.tangent, slope(expected), 1e-3)
+
+
+@on("torch")
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+def test_torch_gives_a_gradient_for_each_example(name):
+    import torch
+
+    layer, poses = cases.ROUTINGS[name](), torch.tensor(POSES, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(poses)[0].sin().sum(), poses)
+    gradient = torch.func.grad(lambda pose: layer(pose[None])[0].sin().sum())
+    assert_all_close(torch.vmap(gradient)(poses), expected, 1e-3)
+
+
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+@pytest.mark.parametrize("children", [3, 16])
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+@pytest.mark.sampled("spectral-3-portable", "em-16-portable")
+def test_second_derivatives_match_differences_of_the_gradient(name, children, path):
+    if name == "interest":
+        pytest.skip("its gradient leaves the couplings out, so it is no derivative")
+    case = cases.Case(cases.ROUTINGS[name], [(children, 4)], None)
+    _, layer = case.model(trainable=False, compute_path=path)
+    (poses,), (direction,) = case.inputs(8), case.inputs(8, seed=1)
+
+    def slope_along(poses):
+        gradient = backends.gradient(lambda x: keras.ops.sin(layer(x)[0]), poses)
+        return keras.ops.sum(gradient * keras.ops.array(direction), axis=(1, 2))
+
+    ahead, behind = (
+        arrays(slope_along(keras.ops.array(poses + step * direction)))[0]
+        for step in (3e-4, -3e-4)
+    )
+    (second,) = arrays(backends.gradient(slope_along, keras.ops.array(poses)))
+    actual, expected = np.sum(second * direction, axis=(1, 2)), (ahead - behind) / 6e-4
+    # The median leaves out an example in which the step crosses a ReLU's kink.
+    assert np.median(np.abs(actual - expected)) < 0.01 * np.median(np.abs(expected))
 
 
 class Doubled(kc.LinearTransform):

@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 import keras_caps as kc
-from keras_caps.ops.variational.posterior import digamma
+from keras_caps.ops.routings.variational import digamma
 from tests import layer_oracles as np_layers
 from tests import oracles
 from tests.backends import BACKEND, arrays, assert_all_close

@@ -5,7 +5,7 @@ import pytest
 
 import keras_caps as kc
 from keras_caps.ops import select
-from keras_caps.ops.variational import Variational
+from keras_caps.ops.routings.variational import Variational
 from tests.backends import BACKEND, arrays, assert_all_close
 from tests.layers import checks
 

@@ -83,19 +83,19 @@ class Fused:
             self._route(layout, given, [empty(*x) for x in layout.result_shapes], kept)
         # Whatever a graph passes, the kernel must find what it reads.
         upstream = tuple(map(np.broadcast_to, upstream, layout.result_shapes))
-        names = "of_pose", "of_activation", "of_couplings"
+        names = "grad_pose", "grad_activation", "grad_couplings"
         given |= dict(zip(names, map(_contiguous, upstream), strict=False))
         given |= {"kept": _contiguous(kept)[WIDTH:], "work": empty(layout.work_floats)}
 
         out = out or [empty(*x.shape) for x in inputs]
-        of_weights, of_settings = self.wiring.split(out[2:])
+        grad_weights, grad_settings = self.wiring.split(out[2:])
         by_child = self.kernels.settings_by_child
-        self._back_to_parents(layout, given, () if by_child else of_settings)
-        sums = _numbered("of_weight", of_weights)
-        sums |= _numbered("of_setting", of_settings if by_child else ())
+        self._back_to_parents(layout, given, () if by_child else grad_settings)
+        sums = _numbered("grad_weight", grad_weights)
+        sums |= _numbered("grad_setting", grad_settings if by_child else ())
         self._back_to_children(layout, given, out[:2], sums)
         if self._normalizes:
-            _normalize(inputs[2], of_weights[0], True)
+            _normalize(inputs[2], grad_weights[0], True)
         return out
 
     @property
@@ -137,11 +137,11 @@ class Fused:
         )
 
     def _back_to_parents(
-        self, layout: Layout, given: Arguments, of_settings: Arrays
+        self, layout: Layout, given: Arguments, grad_settings: Arrays
     ) -> None:
-        ends = list(itertools.accumulate((x.size for x in of_settings), initial=0))
+        ends = list(itertools.accumulate((x.size for x in grad_settings), initial=0))
         sums = np.zeros((layout.tiles, ends[-1], WIDTH), np.float32)
-        given = given | {"of_settings": sums, "setting_size": ends[-1]}
+        given = given | {"grad_settings": sums, "setting_size": ends[-1]}
         launch(
             Backward(self.kernels, layout.sizes),
             layout.tiles,
@@ -149,7 +149,7 @@ class Fused:
             **given,
         )
         sums = sums.sum(axis=(0, 2))
-        for at, x in zip(ends, of_settings, strict=False):
+        for at, x in zip(ends, grad_settings, strict=False):
             x[...] = sums[at : at + x.size].reshape(x.shape)
 
     def _back_to_children(
@@ -157,7 +157,7 @@ class Fused:
     ) -> None:
         pulling, copies = layout.pulling
         # Where the children were padded or repeated, so is their gradient at first.
-        of_pose, of_activation = (
+        grad_pose, grad_activation = (
             x if x.shape == given[name].shape else empty(*given[name].shape)
             for x, name in zip(out, ("pose", "activation"), strict=True)
         )
@@ -165,7 +165,10 @@ class Fused:
         for part in parts:
             part.fill(0)
         given = given | pulling | dict(zip(sums, parts, strict=True))
-        given |= {"of_child_pose": of_pose, "of_child_activation": of_activation}
+        given |= {
+            "grad_child_pose": grad_pose,
+            "grad_child_activation": grad_activation,
+        }
         launch(
             Pull(self.kernels, layout.sizes),
             len(pulling["tasks"]),
@@ -176,7 +179,7 @@ class Fused:
         for part, x in zip(parts, sums.values(), strict=True) if copies > 1 else ():
             part.sum(axis=0, out=x)
         if layout.repeats > 1:
-            of_activation.sum(axis=1, out=out[1])
-        elif of_pose is not out[0]:
+            grad_activation.sum(axis=1, out=out[1])
+        elif grad_pose is not out[0]:
             inside = slice(None), *(slice(a, -b or None) for a, b in layout.margins)
-            out[0][...], out[1][...] = of_pose[inside], of_activation[inside]
+            out[0][...], out[1][...] = grad_pose[inside], grad_activation[inside]

@@ -34,16 +34,18 @@ def _add_vote(
     scatter += spread * deviation * deviation
 
 
-def _of_share(vote: Lanes, mean: Lanes, of_mean: Lanes, of_variance: Lanes) -> Lanes:
+def _grad_share(
+    vote: Lanes, mean: Lanes, grad_mean: Lanes, grad_variance: Lanes
+) -> Lanes:
     deviation = vote - mean
-    return deviation * (of_mean + of_variance * deviation)
+    return deviation * (grad_mean + grad_variance * deviation)
 
 
 def _add_pull(
-    vote: Lanes, of_logit: Lanes, first: Variable, second: Variable, mean: Lanes
+    vote: Lanes, grad_logit: Lanes, first: Variable, second: Variable, mean: Lanes
 ) -> None:
     deviation = vote - mean
-    pull = of_logit * deviation
+    pull = grad_logit * deviation
     first += pull
     second += pull * deviation
 
@@ -67,16 +69,19 @@ class Gaussians(Kernels):
         )
 
     def work(self, new: Arena, counts: Counts) -> Any:
-        """The rounds' gradients are as `_of_share` takes them: over the weight."""
+        """The rounds' gradients are as `_grad_share` takes them: over the weight."""
         parents, dim = counts.parents, counts.dim
         rounds = self.algorithm.iterations
         return SimpleNamespace(
-            **{name: new(parents, dim) for name in ("of_pose", "of_precision")},
-            **{name: new(parents) for name in ("of_activation", "of_prior")},
-            **{name: new(rounds, parents, dim) for name in ("of_mean", "of_variance")},
-            of_weight=new(rounds, parents),
-            of_logits=new(rounds - 1, counts.pairs),
-            of_child=new(counts.children),
+            **{name: new(parents, dim) for name in ("grad_pose", "grad_precision")},
+            **{name: new(parents) for name in ("grad_activation", "grad_prior")},
+            **{
+                name: new(rounds, parents, dim)
+                for name in ("grad_mean", "grad_variance")
+            },
+            grad_weight=new(rounds, parents),
+            grad_logits=new(rounds - 1, counts.pairs),
+            grad_child=new(counts.children),
         )
 
     def _couple(self, bundle: Bundle, kept: Any, t: Index, couplings: Array) -> None:
@@ -100,9 +105,9 @@ class Gaussians(Kernels):
         raise NotImplementedError
 
     def fit_gradient(
-        self, tile: Tile, kept: Any, work: Any, t: Index, of_settings: Array
+        self, tile: Tile, kept: Any, work: Any, t: Index, grad_settings: Array
     ) -> None:
-        """Makes a round's `of_mean`, `of_variance` and `of_weight`."""
+        """Makes a round's `grad_mean`, `grad_variance` and `grad_weight`."""
         raise NotImplementedError
 
     def forward(self, tile: Tile, kept: Any) -> None:
@@ -127,7 +132,7 @@ class Gaussians(Kernels):
                 bundle.gather(_add_vote, [steps, spreads], [mean, variance])
             self.fit(tile, kept, t)
 
-    def _of_couplings(
+    def _grad_couplings(
         self,
         bundle: Bundle,
         kept: Any,
@@ -137,65 +142,67 @@ class Gaussians(Kernels):
         sums: Array,
     ) -> Array:
         """Their gradient. It adds that of the children's activations to `sums`."""
-        table, vectors = bundle.table(), (kept.mean, work.of_mean, work.of_variance)
-        bundle.measure(table, _of_share, *(x[t] for x in vectors))
+        table, vectors = bundle.table(), (kept.mean, work.grad_mean, work.grad_variance)
+        bundle.measure(table, _grad_share, *(x[t] for x in vectors))
         for row, parent, _ in bundle.parents():
             for j in loop(bundle.count):
-                of_share = table[row, j] + work.of_weight[t, parent]
-                sums[j] += couplings[row, j] * of_share
-                table[row, j] = of_share * bundle.activation[j]
+                grad_share = table[row, j] + work.grad_weight[t, parent]
+                sums[j] += couplings[row, j] * grad_share
+                table[row, j] = grad_share * bundle.activation[j]
         return table
 
-    def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
+    def backward(self, tile: Tile, kept: Any, work: Any, grad_settings: Array) -> None:
         dim, last = tile.sizes.dim, self.algorithm.iterations - 1
-        blocks.clear(work.of_precision, tile.parents * dim)
-        blocks.clear(work.of_child, tile.counts.children)
-        blocks.clear(work.of_prior, tile.parents)
+        blocks.clear(work.grad_precision, tile.parents * dim)
+        blocks.clear(work.grad_child, tile.counts.children)
+        blocks.clear(work.grad_prior, tile.parents)
         for done in loop(last + 1):
             t = last - done
-            self.fit_gradient(tile, kept, work, t, of_settings)
+            self.fit_gradient(tile, kept, work, t, grad_settings)
             for p in loop(tile.parents):
-                work.of_activation[p] = work.of_prior[p] = 0
+                work.grad_activation[p] = work.grad_prior[p] = 0
                 for d in loop(dim):
-                    work.of_pose[p, d] = work.of_precision[p, d] = 0
+                    work.grad_pose[p, d] = work.grad_precision[p, d] = 0
             with when(0, t):
-                sums = work.of_pose, work.of_precision
+                sums = work.grad_pose, work.grad_precision
                 for bundle in tile.bundles():
-                    couplings, own = bundle.table(), work.of_child.at(bundle.first)
+                    couplings, own = bundle.table(), work.grad_child.at(bundle.first)
                     bundle.load(kept.couplings[t - 1], couplings)
-                    of_logits = self._of_couplings(
+                    grad_logits = self._grad_couplings(
                         bundle, kept, work, t, couplings, own
                     )
-                    bundle.add_upstream(of_logits, done)
-                    bundle.softmax_gradient(couplings, of_logits)
-                    bundle.save(of_logits, work.of_logits[t - 1])
-                    bundle.gather(_add_pull, [of_logits], sums, [kept.mean[t - 1]])
+                    bundle.add_upstream(grad_logits, done)
+                    bundle.softmax_gradient(couplings, grad_logits)
+                    bundle.save(grad_logits, work.grad_logits[t - 1])
+                    bundle.gather(_add_pull, [grad_logits], sums, [kept.mean[t - 1]])
                     for row, parent, _ in bundle.parents():
                         for j in loop(bundle.count):
-                            work.of_prior[parent] += of_logits[row, j]
+                            work.grad_prior[parent] += grad_logits[row, j]
                 for p in loop(tile.parents):
                     for d in loop(dim):
-                        work.of_pose[p, d] *= 2 * kept.precision[t - 1, p, d]
-                        work.of_precision[p, d] *= -1
+                        work.grad_pose[p, d] *= 2 * kept.precision[t - 1, p, d]
+                        work.grad_precision[p, d] *= -1
 
-    def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
+    def pull(
+        self, bundle: Bundle, kept: Any, work: Any, grad_activation: Array
+    ) -> None:
         rounds = self.algorithm.iterations
         # A round's Gaussians give the logits of the next.
-        couplings, of_logits = bundle.table(rounds), bundle.table(rounds)
+        couplings, grad_logits = bundle.table(rounds), bundle.table(rounds)
         bundle.spread_evenly(couplings[0])
         for t in loop(rounds - 1):
             bundle.load(kept.couplings[t], couplings[t + 1])
-            bundle.load(work.of_logits[t], of_logits[t])
-        blocks.clear(of_logits[rounds - 1], bundle.rows * bundle.sizes.bundle)
+            bundle.load(work.grad_logits[t], grad_logits[t])
+        blocks.clear(grad_logits[rounds - 1], bundle.rows * bundle.sizes.bundle)
         for j in loop(bundle.count):
-            of_activation[j] = work.of_child[bundle.first + j]
-        self._of_couplings(bundle, kept, work, 0, couplings[0], of_activation)
+            grad_activation[j] = work.grad_child[bundle.first + j]
+        self._grad_couplings(bundle, kept, work, 0, couplings[0], grad_activation)
         for row, parent, j, vote, sums in bundle.gradients():
             for t in loop(rounds):
                 share = couplings[t, row, j] * bundle.activation[j]
-                twice, pull = 2 * share, 2 * of_logits[t, row, j]
+                twice, pull = 2 * share, 2 * grad_logits[t, row, j]
                 for d in sums:
-                    slope = twice * work.of_variance[t, parent, d]
+                    slope = twice * work.grad_variance[t, parent, d]
                     slope = slope - pull * kept.precision[t, parent, d]
                     sums[d] += slope * (vote[d] - kept.mean[t, parent, d])
-                    sums[d] += share * work.of_mean[t, parent, d]
+                    sums[d] += share * work.grad_mean[t, parent, d]

@@ -15,7 +15,7 @@ class Kernels:
     Attributes:
         lone_parents: No parent depends on another, so they can fill the lanes too.
         settings_by_child: The settings have rows as the transform's weights do, and
-            `pull` adds to their gradients, `given.of_setting0` and so on.
+            `pull` adds to their gradients, `given.grad_setting0` and so on.
         bundle_lanes: About how many lanes of votes a bundle should have.
         fewest_in_bundle: Its children all the same.
     """
@@ -40,17 +40,19 @@ class Kernels:
         raise NotImplementedError
 
     def work(self, new: Arena, counts: Counts) -> Any:
-        """Lays out `of_pose` and `of_activation`, and what `backward` leaves."""
+        """Lays out `grad_pose` and `grad_activation`, and what `backward` leaves."""
         raise NotImplementedError
 
     def forward(self, tile: Tile, kept: Any) -> None:
         raise NotImplementedError
 
-    def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
-        """Goes back as far as the parents, and adds to the flat `of_settings`."""
+    def backward(self, tile: Tile, kept: Any, work: Any, grad_settings: Array) -> None:
+        """Goes back as far as the parents, and adds to the flat `grad_settings`."""
         raise NotImplementedError
 
-    def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
+    def pull(
+        self, bundle: Bundle, kept: Any, work: Any, grad_activation: Array
+    ) -> None:
         """Makes `bundle.gradients`, and adds to those of its activations and poses."""
         raise NotImplementedError
 
@@ -90,26 +92,28 @@ class Backward(_Stage):
         tile = Tile(self.sizes, given, task)
         work = self._work(tile)
         for out, array, size in [
-            (work.of_pose, given.of_pose, tile.parents * self.sizes.dim),
-            (work.of_activation, given.of_activation, tile.parents),
+            (work.grad_pose, given.grad_pose, tile.parents * self.sizes.dim),
+            (work.grad_activation, given.grad_activation, tile.parents),
         ]:
             tile.read_upstream(tile.rows(array, size), size, out)
-        of_settings = given.of_settings.shaped(given.setting_size, kind="lanes")[task]
-        self.kernels.backward(tile, self._kept(tile), work, of_settings)
+        grad_settings = given.grad_settings.shaped(given.setting_size, kind="lanes")[
+            task
+        ]
+        self.kernels.backward(tile, self._kept(tile), work, grad_settings)
 
 
 class Pull(_Stage):
     """A task is a row of: its bundles, its tiles, and its copy of the weights' sums."""
 
     def __call__(self, task: Index, given: Any) -> None:
-        own, of_activation = given.tasks.shaped(5)[task], scratch(self.sizes.bundle)
+        own, grad_activation = given.tasks.shaped(5)[task], scratch(self.sizes.bundle)
         # Tiles inside, so that a child's weights and their sums stay in the cache.
         for number in loop(own[1], start=own[0]):
             for tile_number in loop(own[3], start=own[2]):
                 tile = Tile(self.sizes, given, tile_number)
                 bundle, kept = tile.bundle(number, own[4]), self._kept(tile)
-                blocks.clear(of_activation, bundle.count)
+                blocks.clear(grad_activation, bundle.count)
                 if transform := self.sizes.transform:
-                    blocks.clear(bundle.of_pose, bundle.count * transform.child_dim)
-                self.kernels.pull(bundle, kept, self._work(tile), of_activation)
-                bundle.pull_back(of_activation)
+                    blocks.clear(bundle.grad_pose, bundle.count * transform.child_dim)
+                self.kernels.pull(bundle, kept, self._work(tile), grad_activation)
+                bundle.pull_back(grad_activation)

@@ -110,7 +110,11 @@ class Layout:
         self._shares_weights = bool(weights and (window or rows < self._children))
 
         is_one_matrix = type(transform) is fused.Linear and rows == 1
-        folds = kernels.algorithm.pools and is_one_matrix and not (window or entries)
+        folds = (
+            kernels.algorithm.needs != "votes"
+            and is_one_matrix
+            and not (window or entries)
+        )
         cost = transform.cost // (dim if folds else 1) if transform else 0
         own, links = parents // self.repeats, most_links(window)
         self.sizes = Sizes(

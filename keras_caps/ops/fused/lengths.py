@@ -21,8 +21,8 @@ class PoolingByLength(Pooling):
         tile: Tile,
         round_: Index,
         length: Lanes,
-        of_gain: Lanes,
-        of_settings: Array,
+        grad_gain: Lanes,
+        grad_settings: Array,
     ) -> Any:
         """Gives the length's gradient, and adds to the settings'."""
         raise NotImplementedError
@@ -31,7 +31,7 @@ class PoolingByLength(Pooling):
         raise NotImplementedError
 
     def activate_gradient(
-        self, tile: Tile, length: Array, of_activation: Array
+        self, tile: Tile, length: Array, grad_activation: Array
     ) -> None:
         """In place, to the gradient of the last round's lengths."""
         raise NotImplementedError
@@ -51,25 +51,27 @@ class PoolingByLength(Pooling):
                     kept.query[t + 1, p, d] = gain * total[p, d] + old
 
     def answer_gradient(
-        self, tile: Tile, kept: Any, work: Any, t: Index, of_settings: Array
+        self, tile: Tile, kept: Any, work: Any, t: Index, grad_settings: Array
     ) -> None:
         for p in loop(tile.parents):
-            length, of_query = kept.length[t, p], work.of_query[p]
-            of_gain = blocks.dot(tile.sizes.dim, of_query, kept.direction[t, p])
-            of_length = self.gain_gradient(tile, t + 1, length, of_gain, of_settings)
+            length, grad_query = kept.length[t, p], work.grad_query[p]
+            grad_gain = blocks.dot(tile.sizes.dim, grad_query, kept.direction[t, p])
+            grad_length = self.gain_gradient(
+                tile, t + 1, length, grad_gain, grad_settings
+            )
             gain = self.gain(tile, t + 1, length)
-            _to_total(tile, kept, work, (t, p), of_query, gain, of_length)
+            _to_total(tile, kept, work, (t, p), grad_query, gain, grad_length)
 
     def conclude(self, tile: Tile, kept: Any) -> None:
         self.activate(tile, kept.length[self.algorithm.iterations - 1], kept.activation)
 
     def conclude_gradient(
-        self, tile: Tile, kept: Any, work: Any, of_settings: Array
+        self, tile: Tile, kept: Any, work: Any, grad_settings: Array
     ) -> None:
-        last, of_length = self.algorithm.iterations - 1, work.of_activation
-        self.activate_gradient(tile, kept.length[last], of_length)
+        last, grad_length = self.algorithm.iterations - 1, work.grad_activation
+        self.activate_gradient(tile, kept.length[last], grad_length)
         for p in loop(tile.parents):
-            _to_total(tile, kept, work, (last, p), work.of_pose[p], 1, of_length[p])
+            _to_total(tile, kept, work, (last, p), work.grad_pose[p], 1, grad_length[p])
 
 
 def _to_total(
@@ -79,11 +81,11 @@ def _to_total(
     place: tuple[Whole, Index],
     upstream: Array,
     gain: Lanes | float,
-    of_length: Lanes,
+    grad_length: Lanes,
 ) -> None:
     """`upstream` is the gradient of `gain` times the direction."""
     dim, direction, length = tile.sizes.dim, kept.direction[place], kept.length[place]
     scale = gain * inverse_root(length * length)
-    along = of_length - scale * blocks.dot(dim, upstream, direction)
+    along = grad_length - scale * blocks.dot(dim, upstream, direction)
     for d in loop(dim):
-        work.of_total[place][d] = scale * upstream[d] + along * direction[d]
+        work.grad_total[place][d] = scale * upstream[d] + along * direction[d]

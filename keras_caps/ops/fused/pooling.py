@@ -34,7 +34,7 @@ class Pooling(Kernels):
         """May add to the couplings of each round after the first."""
 
     def offset_gradient(
-        self, bundle: Bundle, of_couplings: Array, of_settings: Array
+        self, bundle: Bundle, grad_couplings: Array, grad_settings: Array
     ) -> None:
         """Adds to the gradient of the settings that `offset` read."""
 
@@ -43,9 +43,9 @@ class Pooling(Kernels):
         raise NotImplementedError
 
     def answer_gradient(
-        self, tile: Tile, kept: Any, work: Any, t: Index, of_settings: Array
+        self, tile: Tile, kept: Any, work: Any, t: Index, grad_settings: Array
     ) -> None:
-        """From `work.of_query`, which is of the round after, to `work.of_total[t]`."""
+        """From the next round's `work.grad_query` to `work.grad_total[t]`."""
         raise NotImplementedError
 
     def conclude(self, tile: Tile, kept: Any) -> None:
@@ -53,9 +53,9 @@ class Pooling(Kernels):
         raise NotImplementedError
 
     def conclude_gradient(
-        self, tile: Tile, kept: Any, work: Any, of_settings: Array
+        self, tile: Tile, kept: Any, work: Any, grad_settings: Array
     ) -> None:
-        """From the results' gradients to the last of `work.of_total`."""
+        """From the results' gradients to the last of `work.grad_total`."""
         raise NotImplementedError
 
     def kept(self, new: Arena, counts: Counts) -> Any:
@@ -76,13 +76,13 @@ class Pooling(Kernels):
     def work(self, new: Arena, counts: Counts) -> Any:
         rounds, parents = self.algorithm.iterations, counts.parents
         return SimpleNamespace(
-            of_total=new(rounds, parents, counts.dim),
-            of_pooled=new(rounds, parents, counts.width),
-            of_wanted=new(rounds, parents, counts.width),
-            of_pose=new(parents, counts.dim),
-            of_query=new(parents, counts.dim),
-            of_activation=new(parents),
-            of_logits=new(rounds - 1, counts.pairs),
+            grad_total=new(rounds, parents, counts.dim),
+            grad_pooled=new(rounds, parents, counts.width),
+            grad_wanted=new(rounds, parents, counts.width),
+            grad_pose=new(parents, counts.dim),
+            grad_query=new(parents, counts.dim),
+            grad_activation=new(parents),
+            grad_logits=new(rounds - 1, counts.pairs),
         )
 
     def forward(self, tile: Tile, kept: Any) -> None:
@@ -112,34 +112,36 @@ class Pooling(Kernels):
             self.answer(tile, kept, t)
         self.conclude(tile, kept)
 
-    def backward(self, tile: Tile, kept: Any, work: Any, of_settings: Array) -> None:
+    def backward(self, tile: Tile, kept: Any, work: Any, grad_settings: Array) -> None:
         dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
-        self.conclude_gradient(tile, kept, work, of_settings)
+        self.conclude_gradient(tile, kept, work, grad_settings)
         first = self._first_differentiated
         for done in loop(last - first):
             t = last - done
-            votes.fold(work.of_total[t], work.of_pooled[t])
-            blocks.clear(work.of_wanted[t], tile.parents * tile.sizes.width)
+            votes.fold(work.grad_total[t], work.grad_pooled[t])
+            blocks.clear(work.grad_wanted[t], tile.parents * tile.sizes.width)
             for bundle in tile.bundles():
                 couplings, table = bundle.table(), bundle.table()
                 bundle.load(kept.couplings[t - 1], couplings)
-                votes.agree(bundle, work.of_pooled[t], table)
+                votes.agree(bundle, work.grad_pooled[t], table)
                 weigh(bundle, table)
-                self.offset_gradient(bundle, table, of_settings)
+                self.offset_gradient(bundle, table, grad_settings)
                 bundle.add_upstream(table, done)
                 bundle.softmax_gradient(couplings, table)
-                bundle.save(table, work.of_logits[t - 1])
+                bundle.save(table, work.grad_logits[t - 1])
                 weigh(bundle, table)
-                votes.pool(bundle, table, work.of_wanted[t])
+                votes.pool(bundle, table, work.grad_wanted[t])
             with when(done, 1 if self.remembers else last):
-                blocks.clear(work.of_query, tile.parents * dim)
-            votes.unfold(work.of_wanted[t], work.of_query)
-            self.answer_gradient(tile, kept, work, t - 1, of_settings)
-        votes.fold(work.of_total[first], work.of_pooled[first])
+                blocks.clear(work.grad_query, tile.parents * dim)
+            votes.unfold(work.grad_wanted[t], work.grad_query)
+            self.answer_gradient(tile, kept, work, t - 1, grad_settings)
+        votes.fold(work.grad_total[first], work.grad_pooled[first])
 
-    def pull(self, bundle: Bundle, kept: Any, work: Any, of_activation: Array) -> None:
+    def pull(
+        self, bundle: Bundle, kept: Any, work: Any, grad_activation: Array
+    ) -> None:
         rounds, votes = self.algorithm.iterations, pool_of(bundle.tile)
-        couplings, of_logits = bundle.table(rounds), bundle.table(rounds - 1)
+        couplings, grad_logits = bundle.table(rounds), bundle.table(rounds - 1)
         bundle.spread_evenly(couplings[0])
         first = self._first_differentiated
         count = rounds - first
@@ -147,13 +149,13 @@ class Pooling(Kernels):
             bundle.load(kept.couplings[t], couplings[t + 1])
             self.offset(bundle, couplings[t + 1])
             if not self.detaches:
-                bundle.load(work.of_logits[t], of_logits[t])
+                bundle.load(work.grad_logits[t], grad_logits[t])
         parts = [
-            Terms(couplings.at(first), work.of_pooled.at(first), count),
-            Terms(of_logits, kept.wanted.at(1), count - 1),
+            Terms(couplings.at(first), work.grad_pooled.at(first), count),
+            Terms(grad_logits, kept.wanted.at(1), count - 1),
         ]
-        votes.pull(bundle, parts, of_activation)
+        votes.pull(bundle, parts, grad_activation)
         votes.pull_weights(
-            bundle, kept.pooled.at(first), work.of_total.at(first), count
+            bundle, kept.pooled.at(first), work.grad_total.at(first), count
         )
-        votes.pull_weights(bundle, work.of_wanted.at(1), kept.query.at(1), count - 1)
+        votes.pull_weights(bundle, work.grad_wanted.at(1), kept.query.at(1), count - 1)

@@ -45,7 +45,7 @@ class MadePool:
         bundle.gather(_add_scaled, [table], [sums])
 
     def pull(
-        self, bundle: Bundle, parts: Sequence[Terms], of_activation: Array
+        self, bundle: Bundle, parts: Sequence[Terms], grad_activation: Array
     ) -> None:
         """`parts` make up the gradient of the weighted votes."""
         for row, parent, j, vote, sums in bundle.gradients():
@@ -54,7 +54,7 @@ class MadePool:
                     factor, vector = factors[t, row, j], vectors[t, parent]
                     for d in sums:
                         sums[d] += factor * vector[d]
-            of_activation[j] += blocks.total([sums[d] * vote[d] for d in sums])
+            grad_activation[j] += blocks.total([sums[d] * vote[d] for d in sums])
             activation = bundle.activation[j]
             for value in sums.values():
                 value.set(value * activation)
@@ -99,29 +99,29 @@ class FoldedPool(MadePool):
         blocks.multiply(*sizes, table, bundle.pose, blocks.adding_to(sums))
 
     def pull(
-        self, bundle: Bundle, parts: Sequence[Terms], of_activation: Array
+        self, bundle: Bundle, parts: Sequence[Terms], grad_activation: Array
     ) -> None:
-        size, width, of_pose = self.sizes.bundle, self.sizes.width, bundle.of_pose
+        size, width, grad_pose = self.sizes.bundle, self.sizes.width, bundle.grad_pose
         for number, (factors, vectors, count) in enumerate(parts):
-            put = blocks.adding_to(of_pose) if number else blocks.setting(of_pose)
+            put = blocks.adding_to(grad_pose) if number else blocks.setting(grad_pose)
             operands = factors.shaped(size).flipped(), vectors.shaped(width)
             blocks.multiply(size, width, count * self.sizes.parents, *operands, put)
         for j in loop(bundle.count):
-            of_activation[j] += blocks.dot(width, of_pose[j], bundle.pose[j])
+            grad_activation[j] += blocks.dot(width, grad_pose[j], bundle.pose[j])
             for i in loop(width):
-                of_pose[j, i] *= bundle.activation[j]
+                grad_pose[j, i] *= bundle.activation[j]
 
     def pull_weights(
         self, bundle: Bundle, folded: Array, own: Array, count: int
     ) -> None:
         sizes = self.sizes
         with when(bundle.first, 1):  # once a tile
-            (of_kernel,) = bundle.of_weights(0, 0)
+            (grad_kernel,) = bundle.grad_weights(0, 0)
             for t in loop(count):
                 for p in loop(sizes.parents):
                     rows, out = (
                         by_example(own[t, p], sizes.dim),
-                        self._kernel(of_kernel, p),
+                        self._kernel(grad_kernel, p),
                     )
                     add_outer(folded[t, p], rows, sizes.width, sizes.dim, out)
 

@@ -136,7 +136,7 @@ class _Example(Tile):
             bundle.make_votes()
         return bundle
 
-    def of_parent(self, setting: Array, parent: Index) -> Lanes:
+    def parent_setting(self, setting: Array, parent: Index) -> Lanes:
         first, last = parent % self.sizes.parents * WIDTH, self.single.parents - 1
         count = self.single.parents - first
         return keep_first(count, setting.at(first).read(count), setting[last])

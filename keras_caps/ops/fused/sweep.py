@@ -106,7 +106,7 @@ class Tile:
         for i in loop(size):
             out.shaped()[i] = keep_first(self.count, out.shaped()[i])
 
-    def of_parent(self, setting: Array, parent: Index) -> Lanes:
+    def parent_setting(self, setting: Array, parent: Index) -> Lanes:
         """From a setting that has a number for each parent of a group."""
         return setting[parent % self.sizes.parents]
 
@@ -151,7 +151,7 @@ class Bundle:
         self.activation = self._read(self.given.activation, 1).shaped()
         # Each order is the one that its votes are read or made in.
         if sizes.transform:
-            self.of_pose = scratch(sizes.bundle, sizes.transform.child_dim)
+            self.grad_pose = scratch(sizes.bundle, sizes.transform.child_dim)
             self._votes = scratch(sizes.links, sizes.bundle, sizes.parents, sizes.dim)
         else:
             turned = scratch(1, sizes.parents, sizes.bundle, sizes.dim)
@@ -197,8 +197,8 @@ class Bundle:
             for i, size in enumerate(self.sizes.weights)
         ]
 
-    def of_weights(self, link: Whole, child: Whole) -> list:
-        return self._weights("of_weight", self.gradient_row(link, child))
+    def grad_weights(self, link: Whole, child: Whole) -> list:
+        return self._weights("grad_weight", self.gradient_row(link, child))
 
     def poses(self) -> Array:
         """`[child, child_dim]`. They were read already unless the votes are held."""
@@ -223,13 +223,13 @@ class Bundle:
                     for p in loop(sizes.parents):
                         votes[j, p, entry] += places[self.first + j, axis]
 
-    def pull_back(self, of_activation: Array) -> None:
+    def pull_back(self, grad_activation: Array) -> None:
         """Takes `gradients` to the inputs, and adds to one copy of the weights'."""
         transform, size = self.sizes.transform, self.count * self.sizes.dim
-        self._write(of_activation, self.given.of_child_activation, 1)
+        self._write(grad_activation, self.given.grad_child_activation, 1)
         if not transform:
-            for rows, of_votes in self._given_votes(self.given.of_child_pose):
-                blocks.from_lanes(of_votes, self.tile.count, size, rows)
+            for rows, grad_votes in self._given_votes(self.given.grad_child_pose):
+                blocks.from_lanes(grad_votes, self.tile.count, size, rows)
             return
         if not self.sizes.folds:
             pose = self.poses()
@@ -239,10 +239,10 @@ class Bundle:
                         pose[j],
                         self._weights("weight", self.weight_row(link, j)),
                         self._votes[link, j],
-                        self.of_pose[j],
-                        self.of_weights(link, j),
+                        self.grad_pose[j],
+                        self.grad_weights(link, j),
                     )
-        self._write(self.of_pose, self.given.of_child_pose, transform.child_dim)
+        self._write(self.grad_pose, self.given.grad_child_pose, transform.child_dim)
 
     def table(self, *leading: int) -> Array:
         rows = self.sizes.links * self.sizes.parents
@@ -337,7 +337,7 @@ class Bundle:
         The sums become the vote's gradient, and may take the vote's place.
         """
         for row, parent, link, p in self._each_row():
-            votes, of_votes = (
+            votes, grad_votes = (
                 self._votes_of(link).across(p),
                 self._votes[link].across(p),
             )
@@ -346,7 +346,7 @@ class Bundle:
                     sums = {d: Variable() for d in dims}
                     yield row, parent, j, votes[j], sums
                     for d, value in sums.items():
-                        of_votes[j, d] = value
+                        grad_votes[j, d] = value
 
     def softmax(self, table: Array) -> None:
         """In place, over the parents that compete for each child."""
@@ -389,12 +389,12 @@ class Bundle:
                 for row, rows in self._coupling_rows(self.given.couplings):
                     blocks.from_lanes(couplings[row], self.tile.count, self.count, rows)
 
-    def add_upstream(self, of_couplings: Array, rounds_left: Whole) -> None:
+    def add_upstream(self, grad_couplings: Array, rounds_left: Whole) -> None:
         """Adds the gradient of what `return_couplings` wrote."""
         if self.sizes.couplings:
             upstream = scratch(self.sizes.bundle)
             with when(rounds_left, 1):
-                for row, rows in self._coupling_rows(self.given.of_couplings):
+                for row, rows in self._coupling_rows(self.given.grad_couplings):
                     self.tile.read_upstream(rows, self.count, upstream)
                     for j in loop(self.count):
-                        of_couplings[row, j] += upstream[j]
+                        grad_couplings[row, j] += upstream[j]

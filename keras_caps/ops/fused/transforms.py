@@ -106,13 +106,15 @@ class Linear:
         self,
         pose: Array,
         weights: Arrays,
-        of_votes: Array,
-        of_pose: Array,
-        of_weights: Arrays,
+        grad_votes: Array,
+        grad_pose: Array,
+        grad_weights: Arrays,
     ) -> None:
         size = self._size
-        rows = by_example(of_votes, size)
-        self._pull_back(pose, weights[0], of_votes, rows, of_pose, of_weights[0], size)
+        rows = by_example(grad_votes, size)
+        self._pull_back(
+            pose, weights[0], grad_votes, rows, grad_pose, grad_weights[0], size
+        )
 
     def _pull_back(
         self,
@@ -120,13 +122,13 @@ class Linear:
         kernel: Array,
         upstream: Array,
         examples: Array,
-        of_pose: Array,
-        of_kernel: Array,
+        grad_pose: Array,
+        grad_kernel: Array,
         size: int,
     ) -> None:
-        flipped, put = kernel.shaped(size).flipped(), blocks.adding_to(of_pose)
+        flipped, put = kernel.shaped(size).flipped(), blocks.adding_to(grad_pose)
         times(upstream.shaped(), flipped, size, self.child_dim, put)
-        add_outer(pose, examples, self.child_dim, size, of_kernel.shaped(size))
+        add_outer(pose, examples, self.child_dim, size, grad_kernel.shaped(size))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,25 +148,27 @@ class Matrix(Linear):
         self,
         pose: Array,
         weights: Arrays,
-        of_votes: Array,
-        of_pose: Array,
-        of_weights: Arrays,
+        grad_votes: Array,
+        grad_pose: Array,
+        grad_weights: Arrays,
     ) -> None:
         side = self.cost
         kernel = weights[0].shaped(self.parents, side)
-        of_kernel = scratch(side, self.parents, side)
+        grad_kernel = scratch(side, self.parents, side)
         for p in loop(self.parents):
-            upstream, own = of_votes[p].shaped(side), kernel.across(p)
-            put = blocks.adding_to(of_pose.shaped(side))
+            upstream, own = grad_votes[p].shaped(side), kernel.across(p)
+            put = blocks.adding_to(grad_pose.shaped(side))
             blocks.multiply(side, side, side, upstream, own.flipped(), put)
             turned, put = (
                 pose.shaped(side).flipped(),
-                blocks.setting(of_kernel.across(p)),
+                blocks.setting(grad_kernel.across(p)),
             )
             blocks.multiply(side, side, side, turned, upstream, put)
         for at, rest in blocks.spans(self._size):
-            rows = blocks.transposed([of_kernel.shaped()[at + i] for i in range(WIDTH)])
-            place = of_weights[0].at(at)
+            rows = blocks.transposed(
+                [grad_kernel.shaped()[at + i] for i in range(WIDTH)]
+            )
+            place = grad_weights[0].at(at)
             place.write(place.read(rest) + blocks.total(rows), rest)
 
 
@@ -209,35 +213,37 @@ class Residual(Linear):
         self,
         pose: Array,
         weights: Arrays,
-        of_votes: Array,
-        of_pose: Array,
-        of_weights: Arrays,
+        grad_votes: Array,
+        grad_pose: Array,
+        grad_weights: Arrays,
     ) -> None:
         size, inner = self._size, self.parents * self.hidden
-        kernel, of_kernel = (
-            x[1].shaped(self.hidden, self.dim) for x in (weights, of_weights)
+        kernel, grad_kernel = (
+            x[1].shaped(self.hidden, self.dim) for x in (weights, grad_weights)
         )
-        hidden, rows = self._hidden(pose, weights), by_example(of_votes, size)
-        add_outer(None, rows, 1, size, of_weights[0].shaped(size))
+        hidden, rows = self._hidden(pose, weights), by_example(grad_votes, size)
+        add_outer(None, rows, 1, size, grad_weights[0].shaped(size))
         for p in loop(self.parents):
             own = rows.at(0, p * self.dim)
-            add_outer(hidden[p], own, self.hidden, self.dim, of_kernel[p])
+            add_outer(hidden[p], own, self.hidden, self.dim, grad_kernel[p])
 
             def put(h: Whole, value: Lanes, p: Index = p) -> None:
                 hidden[p, h] = where(hidden[p, h] > 0, value, 0)
 
-            times(of_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
+            times(grad_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
         if weights[4:]:
             self._pull_back(
-                pose, weights[4], of_votes, rows, of_pose, of_weights[4], size
+                pose, weights[4], grad_votes, rows, grad_pose, grad_weights[4], size
             )
         else:
             for p in loop(self.parents):
                 for d in range(self.dim):
-                    of_pose[d] += of_votes[p, d]
+                    grad_pose[d] += grad_votes[p, d]
         rows = by_example(hidden, inner)
-        add_outer(None, rows, 1, inner, of_weights[2].shaped(inner))
-        self._pull_back(pose, weights[3], hidden, rows, of_pose, of_weights[3], inner)
+        add_outer(None, rows, 1, inner, grad_weights[2].shaped(inner))
+        self._pull_back(
+            pose, weights[3], hidden, rows, grad_pose, grad_weights[3], inner
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,67 @@
+"""Inverted dot-product attention routing (Tsai et al. 2020).
+
+The formulas are those of the authors' code, for one layer.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_caps.backend import Tensor, Tensors
+from keras_caps.ops import checks
+from keras_caps.ops.algorithm import Algorithm, Children
+from keras_caps.ops.vectors import einsum
+from keras_caps.ops.votes import Routed, Votes
+
+EPSILON = 1e-5  # of the layer norm
+
+
+def _standardized(x: Tensor, axis: int) -> Tensor:
+    x = x - ops.mean(x, axis=axis, keepdims=True)
+    return x * ops.rsqrt(ops.mean(x * x, axis=axis, keepdims=True) + EPSILON)
+
+
+@dataclasses.dataclass(frozen=True)
+class InvertedAttention(Algorithm):
+    """It takes the layer norm's `gamma` and `beta`, each `[dim]`.
+
+    Its activations are all 1. Adding `0 * pose` to them passes NaN on.
+    """
+
+    iterations: int
+    needs = "sums"
+
+    def __post_init__(self) -> None:
+        checks.positive_int("iterations", self.iterations)
+
+    def reference(self, children: Children, *tensors: Tensor) -> Tensors:
+        (gamma, beta), votes = tensors, children.weighted_votes
+        logits = None  # [batch, parents, children]
+        for remaining in reversed(range(self.iterations)):
+            couplings = children.softmax(logits)
+            total = einsum("bpn,bpnd->bpd", couplings, votes)
+            pose = _standardized(total, -1) * gamma + beta
+            if remaining:
+                query = pose / math.sqrt(gamma.shape[0])
+                logits = einsum("bpnd,bpd->bpn", votes, query)
+        return pose, 1 + 0 * ops.sum(pose, axis=-1), couplings
+
+    def portable(self, votes: Votes, gamma: Tensor, beta: Tensor) -> Routed:
+        gamma, beta = ops.expand_dims(gamma, -1), ops.expand_dims(beta, -1)
+        query = None
+        for remaining in reversed(range(self.iterations)):
+            pose = _standardized(votes.pool(query), 1) * gamma + beta
+            if remaining:
+                query = pose / math.sqrt(gamma.shape[0])
+
+        def couplings() -> Tensor:
+            return votes.couplings(ops.zeros_like(pose) if query is None else query)
+
+        return Routed(pose, 1 + 0 * ops.sum(pose, axis=1), couplings)
+
+    def kernels(self) -> Any:
+        from keras_caps.ops.routings import inverted_attention_kernel
+
+        return inverted_attention_kernel.InvertedAttentionKernels(self)
