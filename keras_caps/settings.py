@@ -245,34 +245,6 @@ class Task:
         return values
 
 
-class RevisedTask(Task):
-    """A task whose presets have changed since version 0.1.
-
-    `presets` stays as it was, since a stored search takes from it what its space
-    lacks. So each `revised` setting must be in the space: `search=()` holds it there
-    at its default.
-    """
-
-    def __init__(self, *parts: Any, revised: Mapping[str, Mapping[str, Any]]) -> None:
-        super().__init__(*parts)
-        self.first, self.revised = Task(*parts), revised
-
-    def defaults(self, preset: str | None = None) -> dict[str, Any]:
-        return {**super().defaults(preset), **self.revised.get(preset or "", {})}
-
-    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().complete(given)
-        if not values["skip"]:
-            # Alone, capsules need a high `eta` to reach a risk near 0.
-            first = self.first.complete(given)
-            values |= {name: first[name] for name in ("eta_start", "eta_end")}
-        return values
-
-    def unused(self, given: Mapping[str, Any]) -> list[str]:
-        # A script may give every model what were the defaults when it was written.
-        return [n for n in super().unused(given) if n in self.first.unused(given)]
-
-
 _ROUTINGS = tuple(ALGORITHMS)
 SEARCHED = tuple(name for name, entry in ALGORITHMS.items() if entry.searched)
 BASELINES = ("gru", "conv", "logistic")
@@ -298,7 +270,7 @@ SEED = Setting("seed", 0, Numbers(whole=True, zero=True, below=2**32),
 # One routing layer by itself, in a model of the user's own.
 LAYER = Task([ROUTING, *_routing_settings(TRANSFORM("linear"))], [])
 
-PHENOTYPING = RevisedTask(
+PHENOTYPING = Task(
     [
         Setting("model", "spectral", (*_ROUTINGS, *BASELINES),
                 "a routing, or a baseline without capsules", SEARCHED),
@@ -336,21 +308,22 @@ PHENOTYPING = RevisedTask(
         BATCH_SIZE(64, unused_by=_LINEAR),
         LEARNING_RATE(0.003, search=Between(0.00025, 0.006), by={}, unused_by=_LINEAR),
         Setting("weight_decay", 0.05, POSITIVE_OR_ZERO, "decoupled, as in AdamW",
-                (), unused_by=_LINEAR),
+                unused_by=_LINEAR),
         Setting("average_epochs", 1.0, POSITIVE_OR_ZERO,
-                "the horizon of weight averaging; 0 for none", (), unused_by=_LINEAR),
+                "the horizon of weight averaging; 0 for none", unused_by=_LINEAR),
         Setting("primary_weight", 10.0, POSITIVE,
-                "the loss weight of PhysioNet's death", (), unused_by=("spread",)),
+                "the primary label's weight in the loss", unused_by=("spread",)),
         SEED,
     ],
-    # Chosen on its validation split. They learn too slowly for 25 equal labels.
-    {"physionet2012": {"learning_rate": 0.001, "input_dropout": 0.4, "dropout": 0.4,
-                       "capsule_dropout": 0.2, "eta_start": 10.0, "eta_end": 20.0}},
-    revised={"physionet2012": {
-        "learning_rate": 0.002, "dropout": 0.25, "capsule_dropout": 0.0,
+    # Chosen on that dataset's validation split. With these, a network learns too
+    # slowly for 25 labels of equal weight.
+    {"physionet2012": {
+        "learning_rate": 0.002, "input_dropout": 0.4, "dropout": 0.25,
         "eta_start": 4.0, "eta_end": 4.0, "weight_decay": 1.0, "average_epochs": 2.0,
         "primary_weight": 3.0}},
 )
+# Without the skip connection, capsules need a high `eta` to reach a risk near 0.
+PRESETS_WITHOUT_SKIP = {"physionet2012": {"eta_start": 10.0, "eta_end": 20.0}}
 
 IMAGES = Task(
     [

@@ -30,7 +30,7 @@ def job_parser(name: str, prog: str | None = None) -> argparse.ArgumentParser:
     return parser
 
 
-def _is_users_to_mend(error: Exception) -> bool:
+def _is_bad_input(error: Exception) -> bool:
     from keras_caps.experiments import InputError
     from tfds_builders import DataError
 
@@ -57,7 +57,7 @@ def job(
         print("\nInterrupted. Run the same command again to go on.", file=sys.stderr)
         raise SystemExit(INTERRUPTED) from None
     except Exception as error:
-        if not _is_users_to_mend(error):
+        if not _is_bad_input(error):
             raise
         raise SystemExit(f"error: {error}") from None
 

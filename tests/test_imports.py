@@ -1,6 +1,7 @@
 """Imports point one way, and the light entry points stay light."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,43 @@ def test_the_library_imports_one_way(part):
     if part == "experiments":
         allowed += ("tfds_builders.",)
     assert wrong_imports(paths, allowed) == []
+
+
+@pytest.mark.parametrize(
+    "part, below",
+    [("data", []), ("report", ["data"]), ("jobs", ["data", "report"])],
+)
+def test_clinical_imports_run_from_the_study_to_the_jobs_the_report_and_the_data(
+    part, below
+):
+    folder = ROOT / "keras_caps" / "experiments" / "clinical"
+    paths = list(folder.glob("*.py" if part == "jobs" else f"{part}/*.py"))
+    own = [path.stem for path in paths] if part == "jobs" else [part]
+    allowed = [f"keras_caps.experiments.clinical.{name}." for name in own + below]
+    allowed += [f"keras_caps.{name}." for name in ORDER[: ORDER.index("experiments")]]
+    allowed += ["keras_caps.experiments.runs.", "tfds_builders."]
+    assert wrong_imports(paths, tuple(allowed)) == []
+
+
+def test_what_all_runs_share_knows_no_task():
+    paths = list(ROOT.glob("keras_caps/experiments/runs/*.py"))
+    allowed = [f"keras_caps.{name}." for name in ORDER[: ORDER.index("models")]]
+    assert wrong_imports(paths, (*allowed, "keras_caps.experiments.runs.")) == []
+
+
+def test_one_module_has_the_private_names_of_keras_tuner():
+    import keras_tuner
+
+    owners = [keras_tuner.Tuner, keras_tuner.oracles.HyperbandOracle]
+    owners += [keras_tuner.HyperParameters()]
+    private = {name for x in owners for name in dir(x) if re.match("_[a-z]", name)}
+    users = {
+        path.name
+        for path in ROOT.glob("keras_caps/tuning/*.py")
+        if private & set(re.findall(r"\.(\w+)", path.read_text()))
+        or re.search(r"keras_tuner\.(src|engine)", path.read_text())
+    }
+    assert users == {"tuner_internals.py"}
 
 
 def test_the_builders_stand_alone():

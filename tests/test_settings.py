@@ -103,9 +103,10 @@ def test_the_plain_network_has_no_routing(tmp_path):
 
 
 def test_a_study_gives_a_setting_to_the_models_that_have_it(tmp_path, monkeypatch):
-    def build(data, folder, name, settings, **_):
+    def build(data, out, settings, **_):
+        settings = {name: settings[name] for name in PHENOTYPING.settings}
         layer = data.network(settings).get_layer("core").get_layer("label_capsules")
-        built[name] = getattr(layer, "iterations", None)
+        built[out.name] = getattr(layer, "iterations", None)
         return mock.Mock()
 
     built, plan = {}, "keras_caps.experiments.clinical.study.plan"

@@ -4,7 +4,6 @@ Run this file with that release on the path to write the stored study, if it is 
 """
 
 import contextlib
-import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -53,31 +52,19 @@ def test_a_study_ends_as_in_the_release(tmp_path):
 
 
 def test_a_search_keeps_the_settings_that_it_did_not_search():
+    from keras_caps.experiments.runs.run_record import resumed_settings
     from keras_caps.settings import PHENOTYPING
 
-    trial = STORED / "unfinished-random/tuner/trial_0/trial.json"
-    stored = json.loads(trial.read_text())["hyperparameters"]
-    hypermodel = PhenotypingHyperModel(cohort(), preset="physionet2012")
-    names = "weight_decay", "average_epochs", "primary_weight", "epochs"
+    def settings(resumed):
+        hypermodel = PhenotypingHyperModel(cohort(), preset="physionet2012")
+        hypermodel.begin_search(resumed)
+        # As the command would read the winner's settings.json.
+        found = hypermodel.settings(keras_tuner.HyperParameters())
+        found = PHENOTYPING.complete(found | {"preset": "physionet2012"})
+        return [found[n] for n in ("weight_decay", "primary_weight", "steps", "seed")]
 
-    def settings(hp):
-        return [PHENOTYPING.complete(hypermodel.settings(hp))[name] for name in names]
-
-    assert settings(keras_tuner.HyperParameters.from_config(stored)) == [
-        0.05,
-        1,
-        10,
-        10,
-    ]
-    assert settings(keras_tuner.HyperParameters()) == [1, 2, 3, 10]
-
-
-def test_a_script_may_still_give_any_model_the_earlier_defaults():
-    from keras_caps.settings import PHENOTYPING
-
-    given = {"preset": "physionet2012", "model": "conv"}
-    assert not PHENOTYPING.unused(given | RELEASED)
-    assert PHENOTYPING.unused(given | {"eta_end": 7}) == ["eta_end"]
+    assert settings(resumed_settings(STORED / "unfinished-random")) == [0.05, 10, 6, 0]
+    assert settings({}) == [1, 3, 50, 0]
 
 
 if __name__ == "__main__" and not STUDY.exists():

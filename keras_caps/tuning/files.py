@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_caps.experiments.runs.run_record import partial_path
-from keras_caps.tuning.trial import HISTORY
 
+HISTORY = "history.json"
 DISK_FULL = 74  # an exit status, since a full disk has no room for a message
 _OF_A_TRIAL = (
     "trial.json",

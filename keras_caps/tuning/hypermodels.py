@@ -1,7 +1,7 @@
 """A hypermodel for each task. Each holds its data, and trains as the examples do."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras_caps.experiments.clinical.report import scores
 from keras_caps.experiments.images import classification as images
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import Diverged, InputError
+from keras_caps.experiments.runs.network_digest import network_digest
 from keras_caps.experiments.runs.settings import complete, schedule_epochs
 from keras_caps.experiments.runs.training import History
 from keras_caps.experiments.shapes import grouping as shapes
@@ -48,12 +49,23 @@ class TaskHyperModel(keras_tuner.HyperModel):
         if not task.uses("transform", complete(task, fixed)):
             raise InputError(f"A search needs capsules. Received: {fixed}")
         self._task, self._preset = task, fixed.pop("preset", None)
-        # Of a preset, what is searched becomes the hyperparameter's default.
-        preset = task.presets.get(self._preset, {})
-        self.fixed = {
-            k: preset[k] for k in preset if not task.settings[k].search
-        } | fixed
+        self.fixed = fixed
+        # The values of the settings that are neither fixed nor searched.
+        self.defaults = task.defaults(self._preset)
         self._policy = keras.config.dtype_policy().name
+
+    def begin_search(self, resumed: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes on the settings that a search began with, and returns those to record.
+
+        Args:
+            resumed: The settings in the search's record; none if the search is new.
+        """
+        if resumed:
+            usual = self._task.defaults()
+            self.defaults = {name: resumed.get(name, usual[name]) for name in usual}
+            # The record's seed is the tuner's, and not that of training.
+            self.defaults["seed"] = usual["seed"]
+        return {"routings": self.routings or resumed.get("routings")} | self.fixed
 
     def declare_hyperparameters(self, hp: HyperParameters) -> None:
         fixed = self.fixed | {"preset": self._preset}
@@ -71,7 +83,15 @@ class TaskHyperModel(keras_tuner.HyperModel):
                 "Expected a setting to be given to the hypermodel or to the tuner. "
                 f"Received: {', '.join(clash)} for both"
             )
-        settings = {**task.presets.get(self._preset, {}), **searched, **self.fixed}
+        # A default is spelled out where training, with or without the preset, would
+        # otherwise take another value.
+        usual, of_preset = task.defaults(), task.defaults(self._preset)
+        settings = {
+            name: value
+            for name, value in self.defaults.items()
+            if not value == usual[name] == of_preset[name]
+        }
+        settings |= searched | self.fixed
         # One of Hyperband's trials is the start of a full run, so that it can go on.
         whole = schedule_epochs(task.defaults() | settings)
         if epochs := hp.values.get("tuner/epochs"):
@@ -85,9 +105,9 @@ class TaskHyperModel(keras_tuner.HyperModel):
         if keras.config.dtype_policy().name == keras.config.floatx():
             keras.config.set_dtype_policy(self._policy)
         model = self._network(self._task.complete(self.settings(hp)))
-        model.optimizer = (
-            None  # for a tuner that compiles it, to get to `fit`'s refusal
-        )
+        # A tuner that was given a loss or metrics reads this attribute to compile the
+        # model. With it there, the user gets the clear refusal of `fit` instead.
+        model.optimizer = None
         return model
 
     def fit(
@@ -108,7 +128,8 @@ class TaskHyperModel(keras_tuner.HyperModel):
         if epochs and not checkpoint:
             settings["epochs"] = max(epochs - initial_epoch, 1)
         with devices.scope_of(model):
-            # Without its whole state, a promoted trial starts again.
+            # KerasTuner has loaded a promoted trial's best weights. Training must start
+            # from new ones, which the checkpoint replaces if there is one.
             if execution.number or "tuner/trial_id" in hp.values:
                 fresh = self._network(settings).variables
                 for variable, value in zip(model.variables, fresh, strict=True):
@@ -151,8 +172,8 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     Args:
         cohort: The data. Its test split is not read.
-        head: Your own capsules, as `phenotyping_network` takes them. A search does
-            not record it, so after changing it use another folder.
+        head: Your own capsules, as `phenotyping_network` takes them. A search
+            resumes only with the same layers.
         **fixed: Settings of `train_phenotyping`, which are then not searched.
             Also `routings`, a list of the routings to choose from.
     """
@@ -166,6 +187,17 @@ class PhenotypingHyperModel(TaskHyperModel):
         super().__init__(PHENOTYPING, score, fixed)
         self.cohort, self._head = cohort, head
         self._data = EncodedCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
+
+    def begin_search(self, resumed: Mapping[str, Any]) -> dict[str, Any]:
+        recorded = super().begin_search(resumed)
+        reading = resumed.get("reading", self.cohort.reading)
+        self.cohort = self.cohort.with_reading(reading)
+        self._data = EncodedCohort(self.cohort, self._data.steps)
+        own_network = None
+        if self._head:
+            # The first trial's network stands for those of all trials.
+            own_network = network_digest(self.build(HyperParameters()))
+        return recorded | {"reading": reading, "own_network": own_network}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_data": EncodedCohort(self.cohort, self._data.steps)}

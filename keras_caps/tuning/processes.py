@@ -35,6 +35,16 @@ def _gpus() -> list[str]:
     return (visible.split(",") if visible else list(map(str, range(count))))[:count]
 
 
+def _import_path() -> str:
+    """This process's import path, so that a worker imports the same modules.
+
+    A notebook's path starts with "", for the current folder. That goes last, so that
+    no file there can stand in for a package.
+    """
+    entries = sorted(sys.path, key=lambda entry: not os.path.isabs(entry))
+    return os.pathsep.join(map(os.path.abspath, entries))
+
+
 def _stop(process: subprocess.Popen) -> None:
     process.kill()
     process.wait()
@@ -54,6 +64,7 @@ class _Team:
 
     def environment(self, name: str) -> dict[str, str]:
         variables = {k: v for k, v in os.environ.items() if "KERASTUNER_" not in k}
+        variables["PYTHONPATH"] = _import_path()
         if self.port:
             variables |= {
                 "KERASTUNER_TUNER_ID": name,
@@ -71,7 +82,8 @@ class _Team:
     def start(self, name: str, *, after_crash: bool = False) -> None:
         with (self.job.folder / f"{name}.log").open("a") as log:
             process = self.running[name] = subprocess.Popen(
-                [sys.executable, "-m", "keras_caps.tuning.worker"],
+                # -P keeps the current folder off the front of the import path.
+                [sys.executable, "-P", "-m", "keras_caps.tuning.worker"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -82,7 +94,7 @@ class _Team:
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):
             job = dataclasses.replace(self.job, after_crash=after_crash)
-            # It can send a function of the user's script, which no worker can import.
+            # Unlike pickle, cloudpickle can send a function of the user's own script.
             cloudpickle.dump(job, process.stdin)
             process.stdin.flush()
 
@@ -92,8 +104,8 @@ class _Team:
 
     def tend(self, crashes_left: int) -> int:
         """Starts what is due, and returns how many processes had crashed."""
-        # The chief, which started first, is asked last and seen to first, since its
-        # end makes the workers fail.
+        # The workers fail when the chief ends. So the chief, which started first, is
+        # polled after them and handled before them.
         polled = [(name, self.running[name].poll()) for name in reversed(self.running)]
         crashes = 0
         for name, status in reversed(polled):

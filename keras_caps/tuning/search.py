@@ -7,17 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from keras_tuner.engine.trial import Trial
-
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.run_folder import RunFolder
-from keras_caps.experiments.runs.run_record import read_record
+from keras_caps.experiments.runs.run_folder import FOLDER_MODE, RunFolder
+from keras_caps.experiments.runs.run_record import read_record, resumed_settings
 from keras_caps.experiments.runs.training import routing_path
 from keras_caps.tuning import files
 from keras_caps.tuning.hypermodels import TaskHyperModel
 from keras_caps.tuning.leaderboard import format_trials, plot_trials, read_trials
 from keras_caps.tuning.processes import run_search
-from keras_caps.tuning.trial import HISTORY
+from keras_caps.tuning.tuner_internals import Trial
 from keras_caps.tuning.worker import Job
 
 _OUTPUTS = (
@@ -44,7 +42,9 @@ def search(
 
     `data` names the dataset, so that a search is never resumed on another.
     """
-    folder, epochs = Path(out, "tuner"), hypermodel.fixed["epochs"]
+    recorded = hypermodel.begin_search(resumed_settings(out, overwrite=overwrite))
+    folder = Path(out, "tuner")
+    epochs = (hypermodel.defaults | hypermodel.fixed)["epochs"]
     job = Job(hypermodel, tuner, max_trials, epochs, seed, folder)
     earlier = read_record(Path(out))
     was_search = bool(earlier and folder.name in earlier["files"])
@@ -56,14 +56,17 @@ def search(
     if tuner == "hyperband" and (overwrite or not was_search):
         job.make_oracle().check_it_halves()
     chosen = {"tuner": tuner, "max_trials": max_trials, "seed": seed}
-    record = {"data": data, "routings": hypermodel.routings} | chosen | hypermodel.fixed
     with RunFolder(
-        out, record, outputs=_OUTPUTS, overwrite=overwrite, defaults={"routings": None}
+        out,
+        {"data": data} | chosen | recorded,
+        outputs=_OUTPUTS,
+        overwrite=overwrite,
+        defaults=hypermodel.defaults,
     ) as run:
         if overwrite:
-            # What a kill, or version 0.1, left out of the run's own list.
+            # A killed search has not listed its latest files in its record.
             files.erase_search(folder)
-        run.claim(folder.name).mkdir(exist_ok=True)
+        run.claim(folder.name).mkdir(FOLDER_MODE, exist_ok=True)
         objective, shown = hypermodel.objective.name, set()
 
         def show_progress() -> None:
@@ -95,8 +98,8 @@ def search(
 
 
 def _routing_path(folder: Path, trial: str) -> str | None:
-    """None for a trial of version 0.1, which kept no history."""
-    path = folder / f"trial_{trial}" / HISTORY
+    """The path that a trial's routing trained on, if the trial has a history."""
+    path = folder / f"trial_{trial}" / files.HISTORY
     return routing_path(json.loads(path.read_bytes())) if path.exists() else None
 
 

@@ -11,6 +11,7 @@ from keras_caps.experiments.runs.settings import routing_options
 from keras_caps.layers import ROUTINGS, Routing
 from keras_caps.ops import checks
 from keras_caps.settings import LAYER, SEARCHED, Between, Setting, Task
+from keras_caps.tuning.tuner_internals import find_declared
 
 
 def declare(
@@ -30,8 +31,8 @@ def declare(
     routings = list(routings or task.settings[task.routing].search or ())
     choice = f"{prefix}routing"
     hp.Choice(choice, routings, default=usual if usual in routings else None)
-    # The user's own choice, or that of a stored search, stands.
-    found = _declared(hp, choice)
+    # If the user or a stored search has declared the routings already, those count.
+    found = find_declared(hp, choice)
     routings = sorted(
         getattr(found, "values", [found.default]), key=found.default.__ne__
     )
@@ -46,8 +47,9 @@ def declare(
             continue
         users = [run[task.routing] for run in runs]
         is_for_all = all(task.uses(name, {task.routing: r}) for r in ROUTINGS)
-        is_new = _declared(hp, prefix + name) is None
-        # Entered even so: KerasTuner builds until it has seen every scope active.
+        is_new = find_declared(hp, prefix + name) is None
+        # The scope is entered even for a known hyperparameter, because KerasTuner keeps
+        # building the model until it has seen every scope active.
         with (
             contextlib.nullcontext()
             if is_for_all
@@ -56,15 +58,6 @@ def declare(
             if is_new:
                 defaults = [task.in_effect(run)[name] for run in runs]
                 _add(hp, prefix + name, setting, [d for d in defaults if d is not None])
-
-
-def _declared(hp: HyperParameters, name: str) -> Any:
-    """KerasTuner itself would take one with other conditions for a second one."""
-    outer = hp._conditions
-    for found in hp._hps.get(hp._get_name(name), ()):
-        if found.conditions[: len(outer)] in ([], outer):
-            return found
-    return None
 
 
 def _add(hp: HyperParameters, name: str, setting: Setting, defaults: list) -> None:

@@ -8,12 +8,11 @@ from typing import Any
 
 import keras
 from keras_tuner.errors import FatalValueError
-from keras_tuner.src.engine.tuner_utils import SaveBestEpoch, TunerCallback
 
 from keras_caps.experiments.runs.run_folder import plain
 from keras_caps.experiments.runs.training import History
-
-HISTORY = "history.json"
+from keras_caps.tuning.files import HISTORY
+from keras_caps.tuning.tuner_internals import SaveBestEpoch, TunerCallback
 
 
 class Execution:

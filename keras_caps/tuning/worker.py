@@ -14,7 +14,7 @@ from typing import Any
 
 import keras_tuner
 
-from keras_caps.tuning import oracles
+from keras_caps.tuning import tuner_internals
 from keras_caps.tuning.files import exiting_if_full
 from keras_caps.tuning.hypermodels import TaskHyperModel
 
@@ -41,15 +41,15 @@ class Job:
             "max_consecutive_failed_trials": self.max_trials + 1,
         }
         if self.tuner == "hyperband":
-            return oracles.Hyperband(max_epochs=self.epochs, **options)
+            return tuner_internals.Hyperband(max_epochs=self.epochs, **options)
         if self.tuner == "bayesian":
             random_ones = max(2, self.max_trials // 3)
-            return oracles.Bayesian(num_initial_points=random_ones, **options)
-        return oracles.RandomSearch(**options)
+            return tuner_internals.Bayesian(num_initial_points=random_ones, **options)
+        return tuner_internals.RandomSearch(**options)
 
 
-class _Tuner(keras_tuner.Tuner):
-    """Goes on from the state in the job's folder, if there is one."""
+class _Tuner(tuner_internals.ResumingTuner):
+    """Runs a few of the job's trials, and then asks for a new process."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.trials_run, self.is_waiting = job, 0, False
@@ -59,15 +59,6 @@ class _Tuner(keras_tuner.Tuner):
             directory=str(job.folder.parent),
             project_name=job.folder.name,
         )
-
-    def reload(self) -> None:
-        if not self._is_worker():
-            space = keras_tuner.HyperParameters()
-            self.hypermodel.declare_hyperparameters(space)
-            self.oracle.open(space)
-
-    # KerasTuner would start afresh under a new name, as when one worker becomes two.
-    _populate_initial_space = reload
 
     def pre_create_trial(self) -> None:
         if self.trials_run == TRIALS_PER_PROCESS:

@@ -61,6 +61,7 @@ def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, s
     from keras_caps import tuning
     from keras_caps.experiments import InputError
     from keras_caps.experiments.images.classification import fingerprint
+    from keras_caps.experiments.runs.run_record import resumed_settings
 
     used = {
         "phenotyping": {
@@ -85,6 +86,9 @@ def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, s
     if flags.task == "phenotyping":
         flags.dataset = flags.dataset or "mimic3"
         cohort = load_cohort(flags)
+        # The data's name holds its digest, which depends on how the search read it.
+        resumed = resumed_settings(flags.out, overwrite=flags.overwrite)
+        cohort = cohort.with_reading(resumed.get("reading", cohort.reading))
         name = f"{cohort.name} ({cohort.fingerprint()})"
         return tuning.PhenotypingHyperModel(
             cohort, head=head, **fixed, **preset(flags)

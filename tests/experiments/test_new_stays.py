@@ -18,7 +18,6 @@ from keras_caps.experiments import (
     study_phenotyping,
     train_phenotyping,
 )
-from keras_caps.experiments.clinical.earlier_runs import as_first_read
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps_cli.main import main
@@ -224,7 +223,7 @@ def test_weights_bring_the_reading_that_they_were_trained_with(tmp_path):
     settings = complete(SMALL | {"model": "logistic"})
     cohort, events = toy_cohort(), off_the_hour()[0][:200]
     data = EncodedCohort(cohort, 6)
-    earlier = EncodedCohort(as_first_read(cohort), 6)
+    earlier = EncodedCohort(cohort.with_reading(1), 6)
     risks = []
     for source in (data, earlier):
         trained = source.network(settings)

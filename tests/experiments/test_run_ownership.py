@@ -38,6 +38,11 @@ def edit_record(folder, change):
     (folder / "run.json").write_text(json.dumps(record, indent=2))
 
 
+def as_first_released(record):
+    record["keras_caps_run_format"] = 1
+    del record["files_inside"], record["defaults"]
+
+
 def log_as_first_released(run, row):
     writer = Writer(str(run.claim("tensorboard")))
     for name, value in row.items():
@@ -55,7 +60,7 @@ def test_overwriting_keeps_files_that_only_look_like_logs(tmp_path, of_first_rel
                 log(run, ROW)
     if of_first_release:
         for folder in (tmp_path, tmp_path / "seed0", tmp_path / "seed1"):
-            edit_record(folder, lambda record: record.pop("files_inside"))
+            edit_record(folder, as_first_released)
     ours = {name for name in listing(tmp_path) if "tfevents" in name}
     assert len(ours) == 3
     (tmp_path / "tensorboard/events.out.tfevents.mine").touch()

@@ -219,8 +219,8 @@ def test_the_study_tunes_without_test_images_and_pairs_the_scenes(
     assert row.lead_from < 0.3 < row.lead_to
     assert "80.0%" in capsys.readouterr().out
 
-    (out / "table.csv").write_text("mine")
-    with pytest.raises(SystemExit, match="not written by this study"):
-        main(words)
+    (tmp_path / "table.csv").write_text("mine")
+    with pytest.raises(SystemExit, match="not written by this run"):
+        main([*words, "--out", str(tmp_path)])
     with pytest.raises(SystemExit, match="--tuning-epochs has no use"):
         main([*words, "--tuning-epochs", "2"])

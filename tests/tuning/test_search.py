@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import keras
 import pytest
@@ -87,6 +88,19 @@ def test_a_chief_and_two_workers_and_then_the_winners_settings(tmp_path, monkeyp
     main(["image_classification", *settings, *data, "--out", str(again)])
     metrics = json.loads((again / "metrics.json").read_text())
     assert metrics["validation_accuracy"] == pytest.approx(trials.score.iloc[0])
+
+
+@pytest.mark.parametrize("import_path", [[], [""]], ids=["command", "notebook"])
+@pytest.mark.sampled("notebook")
+def test_a_worker_runs_no_file_of_the_current_folder(
+    import_path, tmp_path, monkeypatch
+):
+    for name in "keras_tuner", "keras_caps", "json":
+        (tmp_path / f"{name}.py").write_text("open('was-run', 'w')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*import_path, *sys.path])
+    search("search", max_trials=1)
+    assert not (tmp_path / "was-run").exists()
 
 
 def test_each_worker_gets_a_gpu_of_its_own_and_the_chief_none(monkeypatch):

@@ -16,7 +16,6 @@ from keras_caps.experiments.clinical.data.windows import (
     pick,
     predict_in_batches,
 )
-from keras_caps.experiments.clinical.earlier_runs import as_first_read
 from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
 from keras_caps.experiments.clinical.report import scores
 from keras_caps.experiments.runs.errors import InputError
@@ -170,4 +169,4 @@ class EncodedCohort:
 
     @functools.cached_property
     def _as_first_read(self) -> "EncodedCohort":
-        return EncodedCohort(as_first_read(self.cohort), self.steps)
+        return EncodedCohort(self.cohort.with_reading(FIRST_READING), self.steps)

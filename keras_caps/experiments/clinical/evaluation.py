@@ -19,7 +19,7 @@ from keras_caps.experiments.clinical.data import (
 from keras_caps.experiments.clinical.data.label_tables import LabelTable
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
-from keras_caps.experiments.clinical.phenotyping import METRICS, MODEL
+from keras_caps.experiments.clinical.phenotyping import METRICS_FORMAT
 from keras_caps.experiments.clinical.prediction import ModelOrPath
 from keras_caps.experiments.clinical.report import description, page, risks, score_lines
 from keras_caps.experiments.clinical.report.assessment import (
@@ -28,7 +28,7 @@ from keras_caps.experiments.clinical.report.assessment import (
 )
 from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.runs.errors import InputError, listed
-from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
+from keras_caps.experiments.runs.run_folder import METRICS, MODEL, RunFolder, plain
 from keras_caps.models import recalibration
 from keras_caps.models.phenotyping import NAMES, WINDOW
 from keras_caps.models.score_names import decoded
@@ -105,7 +105,7 @@ def evaluate_model(
         everyone = np.arange(len(found))
         alone = Assessment(sample, everyone, predicted, threshold)
         metrics: dict[str, Any] = {
-            "format": FORMAT,
+            "format": METRICS_FORMAT,
             "data": {
                 "name": sample.name,
                 "simulated": sample.simulated,

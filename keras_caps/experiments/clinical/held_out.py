@@ -17,7 +17,11 @@ from keras_caps.experiments.clinical.data import splitting, variable_profiles
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort, Split
 from keras_caps.experiments.clinical.data.windows import pick
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_fit import (
+    fit_network,
+    recalibrate,
+    risks_of,
+)
 from keras_caps.experiments.clinical.report import description, markup, page, risks
 from keras_caps.experiments.clinical.report.assessment import RESAMPLES, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample
@@ -149,7 +153,7 @@ class CrossValidation:
         data = EncodedCohort(cohort, settings["steps"])
         model: keras.Model = data.network(settings, head)
         fit_network(model, data, settings, folder=folder, verbose=verbose)
-        own = risks.risks_of(risks.recalibrate(model, data), data, "test")
+        own = risks_of(recalibrate(model, data), data, "test")
         found: Any = beside_baselines(data, model.name, own)
         with folder.writing(_PREDICTIONS) as path:
             np.savez(path, **found)

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,27 +12,24 @@ import keras
 
 from keras_caps.experiments.clinical import held_out
 from keras_caps.experiments.clinical.data.cohort import Cohort
-from keras_caps.experiments.clinical.earlier_runs import (
-    RECALIBRATED,
-    as_read_in,
-    as_set_in,
-    reading_setting,
-)
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_fit import (
+    fit_network,
+    recalibrate,
+    risks_of,
+)
+from keras_caps.experiments.clinical.phenotyping_settings import set_up
 from keras_caps.experiments.clinical.report import page, score_lines, scores
 from keras_caps.experiments.clinical.report.assessment import check_threshold
 from keras_caps.experiments.clinical.report.risks import (
-    recalibrate,
-    risks_of,
     summary_with_ratios,
 )
-from keras_caps.experiments.runs.run_folder import FORMAT, RunFolder, plain
-from keras_caps.experiments.runs.settings import check_used
+from keras_caps.experiments.runs.network_digest import network_digest
+from keras_caps.experiments.runs.run_folder import METRICS, MODEL, RunFolder, plain
 from keras_caps.experiments.runs.training import History, routing_path
 from keras_caps.settings import PHENOTYPING
 
-MODEL, METRICS = "model.keras", "metrics.json"
+METRICS_FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +84,8 @@ def train_phenotyping(
         threshold: The risk from which the report counts a stay as flagged.
         overwrite: Replace the run that is in `out`.
         verbose: Show progress on standard error.
-        head: Your own capsules, as `phenotyping_network` takes them. A run does not
-            record it, so after changing it use another folder.
+        head: Your own capsules, as `phenotyping_network` takes them. A run resumes
+            only with the same layers.
         **settings: Any other keyword of `keras_caps.models.phenotyping_network`, and
             `loss` (`"bce"` or `"spread"`), `epochs`, `batch_size`,
             `learning_rate`, `weight_decay`, `average_epochs`, `primary_weight`,
@@ -99,28 +95,26 @@ def train_phenotyping(
     Raises:
         InputError: If a setting or the folder cannot be used, or training diverges.
     """
-    chosen, noted = as_set_in(settings, out, overwrite)
-    check_used(PHENOTYPING, settings, None if overwrite else out)
-    check_primary_weight(cohort, settings)
+    cohort, chosen, recorded, resumed = set_up(cohort, settings, out, overwrite)
     check_threshold(threshold, bool(cohort.kinds.risks))
-    cohort = as_read_in(cohort, out, overwrite)
-    recorded, crossed = run_settings(cohort, chosen) | noted, None
+    folds, crossed = resumed.get("folds") if folds is None else folds, None
     if folds is not None:
         crossed = held_out.CrossValidation(cohort, folds, chosen["seed"])
-        cohort, recorded = crossed.whole, recorded | {"folds": folds}
+        cohort = crossed.whole
     report = bool(report or crossed or threshold)
+    data = EncodedCohort(cohort, chosen["steps"])
+    own_network = network_digest(data.network(chosen, head)) if head else None
     with RunFolder(
         out,
-        recorded,
+        recorded | {"folds": folds, "own_network": own_network},
         outputs=(MODEL, METRICS, *page.OUTPUTS * report),
         overwrite=overwrite,
-        defaults=PHENOTYPING.defaults() | {"folds": None},
+        defaults=PHENOTYPING.defaults(),
     ) as run:
         predictions = crossed.predictions(run, chosen, head, verbose) if crossed else {}
-        data = EncodedCohort(cohort, chosen["steps"])
         model = data.network(chosen, head)
         history = fit_network(model, data, chosen, folder=run, verbose=verbose)
-        if RECALIBRATED in run.settings:
+        if run.settings["recalibrated"]:
             model = recalibrate(model, data)
         if report and verbose:
             print("Writing the report.", file=sys.stderr)
@@ -134,26 +128,6 @@ def train_phenotyping(
             )
         metrics = save_results(model, data, history, run, further)
     return PhenotypingResult(model, metrics, run.path)
-
-
-def check_primary_weight(cohort: Cohort, given: dict[str, Any]) -> None:
-    usual = [
-        PHENOTYPING.defaults(p)["primary_weight"] for p in (None, given.get("preset"))
-    ]
-    if (
-        given.get("primary_weight", usual[0]) not in usual
-        and cohort.primary_label is None
-    ):
-        warnings.warn(
-            f"There is no use for primary_weight: {cohort.name} has no primary label.",
-            stacklevel=3,
-        )
-
-
-def run_settings(cohort: Cohort, settings: dict[str, Any]) -> dict[str, Any]:
-    """All that must be the same for a run to resume."""
-    data = {"data": f"{cohort.name} ({cohort.fingerprint()})"}
-    return data | reading_setting(cohort) | settings
 
 
 def count_parameters(model: keras.Model) -> int:
@@ -173,7 +147,7 @@ def save_results(
     held = cohort.validation.labels, risks_of(model, data, "validation")
     risks = risks_of(model, data, "test")
     metrics: dict[str, Any] = {
-        "format": FORMAT,
+        "format": METRICS_FORMAT,
         "data": cohort.describe(),
         "model": model.name,
         "parameters": count_parameters(model),

@@ -16,6 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.report import bootstrap
+from keras_caps.experiments.clinical.report.risks import rare_frequencies
 from keras_caps.experiments.clinical.report.scores import number_metrics
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
@@ -24,6 +25,7 @@ from keras_caps.experiments.runs.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import SpreadLoss
 from keras_caps.models.phenotyping import CORE
+from keras_caps.models.recalibration import as_risks, recalibrated
 
 HALVE_AFTER, STOP_AFTER = 2, 4
 # Hinton et al.'s margins, over the first half of the epochs.
@@ -137,6 +139,19 @@ def fit_network(
         on_best=on_best,
         **fit_options,
     )
+
+
+def recalibrate(model: keras.Model, data: EncodedCohort) -> keras.Model:
+    """A copy of a model made by `data.network`, fitted to the validation split."""
+    splits = data.cohort.train, data.cohort.validation
+    train, held = (data.cohort.kinds.without_numbers(part.labels) for part in splits)
+    scores = as_risks(model, data.predict(model, "validation"))
+    return recalibrated(model, scores, held, frequencies=rare_frequencies(train, held))
+
+
+def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
+    """The whole model's output on a split."""
+    return data.decoded(as_risks(model, data.predict(model, split)))
 
 
 def _fit_logistic(model: keras.Model, data: EncodedCohort) -> dict[str, float]:

@@ -10,8 +10,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import unusual_stays
-from keras_caps.experiments.clinical.data import own_tables
+from keras_caps.experiments.clinical.data import own_tables, unusual_stays
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.data.label_tables import LabelTable
 from keras_caps.experiments.clinical.data.table_files import FrameOrPath, is_path
@@ -21,8 +20,8 @@ from keras_caps.experiments.clinical.data.windows import (
     pick,
     predict_in_batches,
 )
-from keras_caps.experiments.clinical.phenotyping import MODEL
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.run_folder import MODEL
 from keras_caps.experiments.runs.run_record import RECORD, run_that_owns
 from keras_caps.models.phenotyping import CAPSULES, CORE, NAMES, WINDOW
 from keras_caps.models.series_encoding import SeriesEncoding

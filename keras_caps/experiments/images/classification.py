@@ -15,10 +15,11 @@ from keras_caps.experiments.images.batches import (
 )
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.network_digest import network_digest
 from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.run_record import resumed_settings
 from keras_caps.experiments.runs.settings import (
-    check_used,
-    complete,
+    choose,
     routing_options,
     schedule_epochs,
 )
@@ -108,7 +109,7 @@ def fit_classifier(
     steps = steps_per_epoch(splits["train"][0], settings["batch_size"])
     all_steps = steps * schedule_epochs(settings)
     if settings["batch_size"] % (count := devices.replicas(classifier)):
-        # Rows to fill it up would count in the batch normalisation's statistics.
+        # Padding the batch would distort the statistics of batch normalisation.
         raise InputError(
             f"A batch of {settings['batch_size']} images cannot be split over {count} "
             f"devices. Choose a multiple of {count} (--batch-size)."
@@ -186,18 +187,18 @@ def train_image_classifier(
         out: The run's folder. An unfinished run there resumes.
         overwrite: Replace the run that is in `out`.
         build: Your own function in place of `image_network`, with its arguments. A
-            run does not record it, so after changing it use another folder.
+            run resumes only with the same layers.
         **settings: The flags of `keras-caps image-classification`, with underscores.
 
     Returns:
         What `metrics.json` holds.
     """
-    chosen = complete(IMAGES, settings)
-    check_used(IMAGES, settings)
+    chosen = choose(IMAGES, settings, resumed_settings(out, overwrite=overwrite))
     classifier = build_classifier(splits, chosen, build or image_network)
+    own_network = network_digest(classifier) if build else None
     with RunFolder(
         out,
-        chosen | {"data": fingerprint(splits)},
+        chosen | {"data": fingerprint(splits), "own_network": own_network},
         outputs=("model.keras", "decoder.keras", "metrics.json"),
         overwrite=overwrite,
         defaults=IMAGES.defaults(),

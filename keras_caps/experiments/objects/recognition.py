@@ -27,8 +27,10 @@ from keras_caps.experiments.objects.scores import (
 )
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.network_digest import network_digest
 from keras_caps.experiments.runs.run_folder import RunFolder, plain
-from keras_caps.experiments.runs.settings import complete
+from keras_caps.experiments.runs.run_record import resumed_settings
+from keras_caps.experiments.runs.settings import choose
 from keras_caps.experiments.runs.training import History, fit, routing_path
 from keras_caps.losses import MarginLoss
 from keras_caps.models import several_objects_network
@@ -110,10 +112,13 @@ def run_several_objects(
     network: keras.Model | None = None,
     test: bool = True,
     draw: bool = False,
+    study_defaults: Mapping[str, Any] | None = None,
     **folder_options: Any,
 ) -> dict[str, Any]:
     """One run, for a user or a study. Without `test` it never sees the test images."""
-    chosen = OBJECTS.in_effect(complete(OBJECTS, settings))
+    resumed = resumed_settings(out, **folder_options) or study_defaults or {}
+    chosen = OBJECTS.in_effect(choose(OBJECTS, settings, resumed))
+    own_network = None if network is None else network_digest(network)
     _check(splits)
     classes = count_classes(splits)
     if network is None:
@@ -137,9 +142,8 @@ def run_several_objects(
 
     known = {"data": fingerprint(splits), "weights": network.count_params()}
     outputs = "model.keras", "metrics.json", *[ANSWERS] * test, *["objects.png"] * draw
-    with RunFolder(
-        out, chosen | known | {"test": test}, outputs=outputs, **folder_options
-    ) as folder:
+    recorded = chosen | known | {"test": test, "own_network": own_network}
+    with RunFolder(out, recorded, outputs=outputs, **folder_options) as folder:
         if folder.finished:
             with folder.reading("metrics.json") as path:
                 return json.loads(path.read_bytes())

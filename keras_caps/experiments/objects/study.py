@@ -1,9 +1,9 @@
 """Every head with the same budget: their tuning, their table and paired intervals."""
 
+import contextlib
 import dataclasses
-import gc
+import functools
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from keras_caps.experiments.images.classification import ImageSplits
 from keras_caps.experiments.objects.recognition import ANSWERS, run_several_objects
 from keras_caps.experiments.objects.scenes import PAIRS
 from keras_caps.experiments.objects.scores import MEASURES
-from keras_caps.experiments.runs.errors import Diverged, InputError
-from keras_caps.experiments.runs.run_folder import atomic
+from keras_caps.experiments.runs.errors import Diverged
+from keras_caps.experiments.runs.study import Study, study_in_parts
+from keras_caps.settings import OBJECTS
 
 # Where tuning starts. These are not the defaults, which are where it ended.
 _SHARPNESS = {"spectral": 15.0} | dict.fromkeys(
@@ -76,81 +77,78 @@ class ObjectsStudy:
     settings: Mapping[str, Any]
     overwrite: bool = False
 
-    def run(self, name: str, *, test: bool, **settings: Any) -> dict[str, Any]:
-        print(f"Run {name}", file=sys.stderr)
-        gc.collect()
-        return run_several_objects(
-            self.splits,
-            Path(self.out, name),
-            {**self.settings, **settings},
-            test=test,
-            reuse=True,
-            overwrite=self.overwrite,
-        )
+    def _open(self, *outputs: str) -> contextlib.AbstractContextManager[Study]:
+        title = "the study of several objects"
+        return study_in_parts(self.out, title, OBJECTS, outputs, self.overwrite)
 
-    def trial(self, head: str, name: str, epochs: int) -> dict[str, float]:
-        """The shares of validation pairs that are right. None is, if it diverges."""
+    def _run(
+        self, study: Study, name: str, *, test: bool, **settings: Any
+    ) -> dict[str, Any]:
+        job = functools.partial(
+            run_several_objects,
+            self.splits,
+            settings={**self.settings, **settings},
+            test=test,
+            study_defaults=study.folder.defaults,
+        )
+        return study.run(name, job)
+
+    def _trial(
+        self, study: Study, head: str, name: str, epochs: int
+    ) -> dict[str, float]:
+        """The shares of validation pairs that are right, or 0 if training diverges."""
         settings = trials(head)[name] | {"head": head, "epochs": epochs}
         try:
-            metrics = self.run(f"tuning-{head}-{name}", test=False, **settings)
+            metrics = self._run(study, f"tuning-{head}-{name}", test=False, **settings)
         except Diverged:
             return dict.fromkeys(MEASURES, 0.0)
         return {key: metrics["validation"][PAIRS][key] for key in MEASURES}
 
+    def _answers(
+        self, study: Study, head: str, seed: int, settings: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        """Which test scenes of each kind one run got right."""
+        name = f"{head}-seed{seed}"
+        self._run(study, name, test=True, head=head, seed=seed, **settings)
+        with np.load(Path(self.out, name, ANSWERS)) as saved:
+            return dict(saved)
+
     def tune(self, heads: Sequence[str], epochs: int) -> pd.DataFrame:
-        """A row a trial. Its `score` is the mean of the four measures."""
-        path = self._own("tuning.csv", b"head,trial,")
-        table = pd.DataFrame(
-            {"head": head, "trial": name, **settings, **self.trial(head, name, epochs)}
-            for head in heads
-            for name, settings in trials(head).items()
-        )
-        table["score"] = table[list(MEASURES)].mean(axis=1)
-        return _write(path, table)
+        """A row for each trial. Its `score` is the mean of the four measures."""
+        with self._open("tuning.csv") as study:
+            table = pd.DataFrame(
+                {"head": head, "trial": name, **settings}
+                | self._trial(study, head, name, epochs)
+                for head in heads
+                for name, settings in trials(head).items()
+            )
+            table["score"] = table[list(MEASURES)].mean(axis=1)
+            return study.write_table("tuning.csv", table)
 
     def table(
         self, heads: Mapping[str, Mapping[str, Any]], seeds: Sequence[int]
     ) -> pd.DataFrame:
         """Test scores of `heads`, each with its own settings, and the first's leads."""
-        path = self._own("table.csv", b"scene,measure,head,")
-        right = {
-            head: [self.answers(head, seed, own) for seed in seeds]
-            for head, own in heads.items()
-        }
-        first, rows = next(iter(right.values())), []
-        for scene in first[0]:
-            for index, measure in enumerate(MEASURES):
-                ours = np.array([run[scene][index] for run in first], float)
-                for head, runs in right.items():
-                    own = np.array([run[scene][index] for run in runs], float)
-                    by_seed = own.mean(axis=1)
-                    spread = by_seed.mean(), by_seed.min(), by_seed.max()
-                    lead = paired_interval(ours - own)
-                    rows.append((scene, measure, head, own.shape[1], *spread, *lead))
-        columns = ["scene", "measure", "head", "scenes", "right", "lowest", "highest"]
-        columns += ["lead", "lead_from", "lead_to"]
-        return _write(path, pd.DataFrame(rows, columns=columns))
-
-    def answers(
-        self, head: str, seed: int, settings: Mapping[str, Any]
-    ) -> dict[str, np.ndarray]:
-        name = f"{head}-seed{seed}"
-        self.run(name, test=True, head=head, seed=seed, **settings)
-        with np.load(Path(self.out, name, ANSWERS)) as saved:
-            return dict(saved)
-
-    def _own(self, name: str, header: bytes) -> Path:
-        """The tables are in no run's record, so their header says whose they are."""
-        path = Path(self.out, name)
-        if path.exists() and not path.read_bytes().startswith(header):
-            raise InputError(
-                f"{path} was not written by this study, and would be lost. "
-                "Move it, or choose another folder."
-            )
-        return path
+        with self._open("table.csv") as study:
+            right = {
+                head: [self._answers(study, head, seed, own) for seed in seeds]
+                for head, own in heads.items()
+            }
+            return study.write_table("table.csv", _compared(right))
 
 
-def _write(path: Path, table: pd.DataFrame) -> pd.DataFrame:
-    with atomic(path) as partial:
-        table.to_csv(partial, index=False, float_format="%.6g")
-    return table
+def _compared(right: Mapping[str, list[dict[str, np.ndarray]]]) -> pd.DataFrame:
+    """Each head's share of right scenes, and the paired lead of the first head."""
+    first, rows = next(iter(right.values())), []
+    for scene in first[0]:
+        for index, measure in enumerate(MEASURES):
+            ours = np.array([run[scene][index] for run in first], float)
+            for head, runs in right.items():
+                own = np.array([run[scene][index] for run in runs], float)
+                by_seed = own.mean(axis=1)
+                spread = by_seed.mean(), by_seed.min(), by_seed.max()
+                lead = paired_interval(ours - own)
+                rows.append((scene, measure, head, own.shape[1], *spread, *lead))
+    columns = ["scene", "measure", "head", "scenes", "right", "lowest", "highest"]
+    columns += ["lead", "lead_from", "lead_to"]
+    return pd.DataFrame(rows, columns=columns)

@@ -1,4 +1,4 @@
-"""The errors that a user can mend, as opposed to bugs."""
+"""The errors that a user can fix, as opposed to bugs."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -16,19 +16,20 @@ import keras
 import numpy as np
 
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.run_record import FORMAT as FORMAT
+from keras_caps.experiments.runs.migrate import FORMAT
 from keras_caps.experiments.runs.run_record import (
     INSIDE,
     RECORD,
-    files_inside,
     has_written,
     owned_paths,
     partial_path,
     read_record,
 )
-from keras_caps.experiments.runs.run_record import LOGS as LOGS
 
-CHECKPOINT = "checkpoint.npz"
+CHECKPOINT, LOGS = "checkpoint.npz", "tensorboard"
+MODEL, METRICS = "model.keras", "metrics.json"
+# A run may hold patients' rows, so only its owner may read what it writes.
+_FILE_MODE, FOLDER_MODE = 0o600, 0o700
 _PACKAGES = (
     "keras-caps", "keras", "tensorflow", "jax", "torch", "tensorflow-datasets",
     "numpy", "pandas", "scikit-learn", "scipy",
@@ -50,10 +51,16 @@ def plain(value: Any) -> Any:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which replaces `path` only once it is whole."""
+    """Gives a path to write to, which replaces `path` only once it is complete.
+
+    Only its owner can read the file, even while it is being written.
+    """
     partial = partial_path(path)
     try:
+        partial.touch(_FILE_MODE)
         yield partial
+        # A writer may have replaced the file, or a killed run may have left it.
+        partial.chmod(_FILE_MODE)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -82,7 +89,7 @@ def versions() -> dict[str, str]:
 
 
 def _claimed(record: dict[str, Any]) -> set[str]:
-    return {*record["files"], *record.get(INSIDE, [])}
+    return {*record["files"], *record[INSIDE]}
 
 
 def _erase(paths: Iterable[Path]) -> None:
@@ -103,8 +110,9 @@ class RunFolder:
     """Holds one run: its settings, package versions, checkpoint and results.
 
     Use it in a `with` block. An unfinished run with the same settings resumes, and
-    one with other settings is refused. A finished run is refused too. Leaving the
-    block without an error marks the run finished and drops its checkpoint.
+    one with other settings is refused; `resumed_settings` tells a job beforehand what
+    they were. A finished run is refused too. Leaving the block without an error marks
+    the run finished and deletes its checkpoint.
 
     Args:
         path: The folder. It is made if need be, and may hold other files.
@@ -114,8 +122,8 @@ class RunFolder:
             with a file of the user's before training and not after it.
         overwrite: Delete the files of the run that is there, and start again.
         reuse: Open a finished run with the same settings; see `finished`.
-        defaults: What a setting was for the runs whose record lacks it. A setting
-            that is neither there nor here does not stop a run from resuming.
+        defaults: The job's defaults, which a new run records. A setting that was
+            added after a run began must have its default for that run to resume.
     """
 
     def __init__(
@@ -129,9 +137,8 @@ class RunFolder:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.path = Path(path)
-        self.settings = plain(settings) | {
-            "precision": keras.config.dtype_policy().name
-        }
+        self.settings = plain(settings)
+        self.settings.setdefault("precision", keras.config.dtype_policy().name)
         self._outputs = outputs
         self._overwrite = overwrite
         self._reuse = reuse
@@ -140,18 +147,19 @@ class RunFolder:
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file; the results need a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._locked())
             self._record = self._earlier_record() or {
                 "keras_caps_run_format": FORMAT,
                 "finished": False,
-                "settings": self.settings,
+                "settings": {},
+                "defaults": self._defaults,
                 "versions": versions(),
                 "files": [],
+                INSIDE: [],
             }
-            self._record[INSIDE] = files_inside(self.path, self._record)
-            self._record["settings"] = self.settings
+            self._record["settings"] |= self.settings
             self._refuse_to_replace(self._outputs, self._record)
             _write_json(self.path / RECORD, self._record)
             self._unlock = stack.pop_all()
@@ -170,6 +178,16 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self._record["finished"]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The defaults of the time when the run began."""
+        return self._record["defaults"]
+
+    @defaults.setter
+    def defaults(self, values: Mapping[str, Any]) -> None:
+        self._record["defaults"] = plain(values)
+        _write_json(self.path / RECORD, self._record)
 
     def claim(self, name: str) -> Path:
         """The path of a file or subfolder, from now on counted as the run's own.
@@ -235,14 +253,14 @@ class RunFolder:
                 )
 
     def _earlier_record(self) -> dict[str, Any] | None:
-        """The record of the run to go on with, if there is one."""
+        """The record of the run to resume, if there is one."""
         record = read_record(self.path)
         if record is None:
             return None
         if self._overwrite:
             self._refuse_to_replace(self._outputs, record)
             owned = owned_paths(self.path, record)
-            # Should the deleting be cut short, what is left must not pass for a run.
+            # If the deleting is interrupted, the rest must not look like a run.
             _write_json(self.path / RECORD, record | {"settings": {}})
             _erase(owned)
             return None
@@ -253,13 +271,11 @@ class RunFolder:
             raise InputError(f"{self.path} holds a finished run. {advice}")
         if not record["settings"]:
             raise InputError(f"{self.path} holds a partly deleted run. {advice}")
-        now = self.settings
-        known = {name: self._defaults.get(name, value) for name, value in now.items()}
-        before = known | record["settings"]
+        before = self._defaults | record["defaults"] | record["settings"]
         changes = [
-            f"{name} was {before.get(name)!r} and is now {now.get(name)!r}"
-            for name in before
-            if before.get(name) != now.get(name)
+            f"{name} was {before[name]!r} and is now {value!r}"
+            for name, value in self.settings.items()
+            if before.get(name, value) != value
         ]
         if changes:
             raise InputError(

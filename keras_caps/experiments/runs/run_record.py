@@ -1,37 +1,39 @@
-"""A run's `run.json`, and which files it says that the run wrote."""
+"""Reads a run's `run.json`, which says how the run was set up and what it wrote.
+
+Its `settings` decide the result, and its `defaults` are those of the time when the run
+began. `files` and `files_inside` list what the run wrote in its folder and below it.
+"""
 
 import contextlib
 import json
-import re
+import os
 from pathlib import Path
 from typing import Any
 
+from keras_caps.experiments.runs import migrate
 from keras_caps.experiments.runs.errors import InputError
 
-FORMAT = 1
 RECORD = "run.json"
-LOGS = "tensorboard"
-# The key that lists the run's files in subfolders. Version 0.1 did not write it.
 INSIDE = "files_inside"
 _START = b'{\n  "keras_caps_run_format"'
-_LOG_NAME = re.compile(r"events\.out\.tfevents\.\d+\..+\.\d+\.\d+")
 
 
 def partial_path(path: Path) -> Path:
     """Where `path` is written until it is whole."""
-    # The suffix stays last, because Keras, NumPy and Matplotlib go by it.
+    # The suffix stays last, since Keras, NumPy and Matplotlib choose the format by it.
     return path.with_name(f".partial.{path.name}")
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
+    """The record in `folder`, in today's format, or None if there is none."""
     path = folder / RECORD
     if not path.exists():
         return None
     content = path.read_bytes()
     try:
         record = json.loads(content)
-        is_later = record["keras_caps_run_format"] > FORMAT
-        if not is_later and _is_sound(record):
+        is_later = record["keras_caps_run_format"] > migrate.FORMAT
+        if not is_later and _is_valid(record := migrate.upgraded(record, folder)):
             return record
     except (ValueError, KeyError, TypeError, RecursionError):
         is_later = False
@@ -49,12 +51,13 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     )
 
 
-def _is_sound(record: dict[str, Any]) -> bool:
+def _is_valid(record: dict[str, Any]) -> bool:
     return (
         isinstance(record["settings"], dict)
+        and isinstance(record["defaults"], dict)
         and isinstance(record["finished"], bool)
         and _are_names(record["files"])
-        and _are_names(record.get(INSIDE, []))
+        and _are_names(record[INSIDE])
     )
 
 
@@ -74,27 +77,23 @@ def has_written(folder: Path, record: dict[str, Any]) -> bool:
     return any((folder / name).exists() for name in record["files"])
 
 
-def files_inside(folder: Path, record: dict[str, Any]) -> list[str]:
-    """The run's files in subfolders. Version 0.1's logs are known by their content."""
-    if INSIDE in record or LOGS not in record["files"]:
-        return record.get(INSIDE, [])
-    return [
-        f"{LOGS}/{log.name}"
-        for log in sorted((folder / LOGS).glob("events.*"))
-        if _LOG_NAME.fullmatch(log.name)
-        and log.is_file()
-        and log.stat().st_size < 1 << 16
-        and b"best_epoch" in log.read_bytes()
-    ]
+def resumed_settings(
+    folder: str | os.PathLike[str], *, overwrite: bool = False, reuse: bool = False
+) -> dict[str, Any]:
+    """The settings of the run that `RunFolder` would resume; none for a new run."""
+    record = None if overwrite else read_record(Path(folder))
+    if record and (reuse if record["finished"] else has_written(Path(folder), record)):
+        return record["defaults"] | record["settings"]
+    return {}
 
 
 def owned_paths(folder: Path, record: dict[str, Any]) -> list[Path]:
     """What the run wrote besides its record, with each subfolder after its files."""
     owned = []
-    for name in sorted({*record["files"], *files_inside(folder, record)}, reverse=True):
+    for name in sorted({*record["files"], *record[INSIDE]}, reverse=True):
         path = folder / name
         if any((folder / above).is_symlink() for above in Path(name).parents[:-1]):
-            continue  # A link may lead anywhere.
+            continue  # A symbolic link may lead out of the run's folder.
         if path.is_dir() and not path.is_symlink() and (inner := read_record(path)):
             owned += [*owned_paths(path, inner), path / RECORD]
         owned.append(path)

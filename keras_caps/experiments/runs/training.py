@@ -1,4 +1,4 @@
-"""Fits any compiled Keras model so that it can be killed and go on unchanged."""
+"""Fits any compiled Keras model so that a killed run resumes to the same result."""
 
 import contextlib
 import json
@@ -84,7 +84,8 @@ def fit(
         print(f"Resuming after epoch {len(history)}.", file=sys.stderr)
 
     logs: dict[str, Any] = {}
-    # The callbacks share a copy of the logs, so only a last one sees their additions.
+    # Keras gives the callbacks a copy of the logs. This one is called last, and so
+    # collects what the others have added.
     last = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda _, seen: logs.update(seen)
     )
@@ -104,7 +105,8 @@ def fit(
             model.fit(
                 _without_autotuning(data), shuffle=False, verbose=0, callbacks=[watcher]
             )
-        # Asked once: later epochs reuse the trace, and the layers tell of validation's.
+        # The path is read once. Later epochs reuse the traced step, so by then the
+        # layers report the path of validation.
         if not path and (path := _path_taken(model)) and verbose:
             print(f"Routing trains on the {path} path.", file=sys.stderr)
         if path:
@@ -265,7 +267,8 @@ def _resume(
 
 
 def _log(folder: RunFolder, row: dict[str, Any]) -> None:
-    # Slow to import. TensorBoard's own `Writer` would fail in a thread of its own.
+    # TensorBoard is slow to import. Its `Writer` is not used, because that writes in
+    # another thread, whose errors would not reach the caller.
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.plugins.scalar.summary_v2 import scalar_pb
     from tensorboard.summary.writer.record_writer import RecordWriter

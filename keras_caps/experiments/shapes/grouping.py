@@ -20,10 +20,11 @@ from keras_caps.experiments.images.classification import (
 )
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.network_digest import network_digest
 from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.run_record import resumed_settings
 from keras_caps.experiments.runs.settings import (
-    check_used,
-    complete,
+    choose,
     routing_options,
     schedule_epochs,
 )
@@ -131,14 +132,18 @@ def run_grouping(
     *,
     test: bool = True,
     build: Callable[..., keras.Model] | None = None,
+    study_defaults: Mapping[str, Any] | None = None,
     **folder_options: Any,
 ) -> dict[str, Any]:
-    chosen = complete(SHAPES, settings)
-    check_used(SHAPES, settings)
+    """One run, for a user or a study. Without `test` it never sees the test images."""
+    resumed = resumed_settings(out, **folder_options) or study_defaults or {}
+    chosen = choose(SHAPES, settings, resumed)
     model = build_grouping(splits, chosen, build)
+    own_network = network_digest(model) if build else None
     with RunFolder(
         out,
-        chosen | {"data": fingerprint(splits), "test": test},
+        chosen
+        | {"data": fingerprint(splits), "test": test, "own_network": own_network},
         outputs=("model.keras", "metrics.json", "groups.png"),
         defaults=SHAPES.defaults(),
         **folder_options,
@@ -146,7 +151,7 @@ def run_grouping(
         if folder.finished:
             with folder.reading("metrics.json") as path:
                 return json.loads(path.read_text())
-        history = fit_grouping(model, splits, settings, folder=folder)
+        history = fit_grouping(model, splits, chosen, folder=folder)
         with folder.writing("model.keras") as path:
             model.save(path)
         best = history[int(history[-1]["best_epoch"]) - 1]
@@ -179,7 +184,7 @@ def train_grouping(
         out: The run's folder. An unfinished run there resumes.
         overwrite: Replace the run that is in `out`.
         build: Your own function in place of `grouping_network`, with its arguments and
-            outputs. A run does not record it, so after changing it use another folder.
+            outputs. A run resumes only with the same layers.
         **settings: The flags of `keras-caps shapes`, with underscores.
 
     Returns:

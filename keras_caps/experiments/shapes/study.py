@@ -1,20 +1,18 @@
 """The table of Wang and Liu, with baselines, and a study of the temperature."""
 
+import contextlib
 import dataclasses
-import gc
+import functools
 import os
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.images.classification import ImageSplits
-from keras_caps.experiments.runs.errors import InputError
-from keras_caps.experiments.runs.run_folder import atomic
 from keras_caps.experiments.runs.settings import complete
+from keras_caps.experiments.runs.study import Study, study_in_parts
 from keras_caps.experiments.shapes.grouping import run_grouping
 from keras_caps.experiments.shapes.plots import plot_temperatures
 from keras_caps.experiments.shapes.score import (
@@ -46,46 +44,43 @@ class ShapesStudy:
     settings: Mapping[str, Any]
     overwrite: bool = False
 
-    def _run(self, name: str, *, test: bool, **settings: Any) -> dict[str, Any]:
+    def _open(self, *outputs: str) -> contextlib.AbstractContextManager[Study]:
+        title = "the study of shapes"
+        return study_in_parts(self.out, title, SHAPES, outputs, self.overwrite)
+
+    def _run(
+        self, study: Study, name: str, *, test: bool, **settings: Any
+    ) -> dict[str, Any]:
         chosen = {**self.settings, **settings}
-        name = f"{name}-seed{complete(SHAPES, chosen)['seed']}"
-        print(f"Run {name}", file=sys.stderr)
-        # Not `clear_session`, which forgets the precision and the devices.
-        gc.collect()
-        return run_grouping(
+        job = functools.partial(
+            run_grouping,
             self.splits,
-            Path(self.out, name),
-            chosen,
+            settings=chosen,
             test=test,
-            reuse=True,
-            overwrite=self.overwrite,
+            study_defaults=study.folder.defaults,
         )
-
-    def _check_own(self, name: str, header: bytes, *beside: str) -> None:
-        """The tables are in no run's record, so their header says whose they are."""
-        table = Path(self.out, name)
-        if table.is_file() and table.read_bytes().startswith(header):
-            return
-        for path in filter(Path.exists, [table, *map(table.with_name, beside)]):
-            raise InputError(
-                f"{path} was not written by this study, and would be lost. "
-                "Move it, or choose another folder."
-            )
-
-    def _write(self, name: str, rows: list[dict[str, Any]]) -> pd.DataFrame:
-        table = pd.DataFrame(rows)
-        with atomic(Path(self.out, name)) as path:
-            table.to_csv(path, index=False)
-        return table
+        return study.run(f"{name}-seed{complete(SHAPES, chosen)['seed']}", job)
 
     def table(self, iterations: Sequence[int], routings: Sequence[str]) -> pd.DataFrame:
         """Test scores. With one iteration the couplings are uniform: the control."""
-        self._check_own("table.csv", b"method,iterations,test_ami,")
+        with self._open("table.csv") as study:
+            rows = self._routing_rows(study, iterations, routings)
+            images, groups = self.splits["test"]
+            for name, group in _BASELINES.items():
+                found = np.stack([group(image[..., 0]) for image in images])
+                score = grouping_scores(groups, found).mean()
+                rows.append({"method": name, "test_ami": score})
+            return study.write_table("table.csv", pd.DataFrame(rows))
+
+    def _routing_rows(
+        self, study: Study, iterations: Sequence[int], routings: Sequence[str]
+    ) -> list[dict[str, Any]]:
         rows = []
         for routing in routings:
             iterates = routing in routings_with("iterations")
             for count in iterations if iterates else [1]:
                 metrics = self._run(
+                    study,
                     f"{routing}-{count}",
                     test=True,
                     routing=routing,
@@ -100,13 +95,7 @@ class ShapesStudy:
                         "training_cpu_seconds": round(metrics["cpu_seconds"]),
                     }
                 )
-        images, groups = self.splits["test"]
-        for name, group in _BASELINES.items():
-            found = np.stack([group(image[..., 0]) for image in images])
-            rows.append(
-                {"method": name, "test_ami": grouping_scores(groups, found).mean()}
-            )
-        return self._write("table.csv", rows)
+        return rows
 
     def temperatures(
         self,
@@ -115,8 +104,6 @@ class ShapesStudy:
         kl_weights: Sequence[float],
     ) -> pd.DataFrame:
         """Validation scores by final temperature, or by dynamic routing's KL weight."""
-        header = b"routing,schedule,temperature,"
-        self._check_own("temperatures.csv", header, "temperatures.png")
         runs: list[tuple[str, str, float, dict[str, float]]] = [
             ("dynamic", "fixed", weight, {"kl_weight": weight}) for weight in kl_weights
         ]
@@ -130,19 +117,17 @@ class ShapesStudy:
             cooled = {"temperature": final, "cooling": _ANNEALED_FROM}
             runs.append(("agglomerative", "annealed", final, falling))
             runs.append(("agglomerative", "cooled", final, cooled))
-        rows = []
-        for routing, schedule, final, settings in sorted(runs, key=lambda run: run[2]):
-            name = f"{routing}-{schedule}-{final:g}"
-            metrics = self._run(name, test=False, routing=routing, **settings)
-            rows.append(
-                {
-                    "routing": routing,
-                    "schedule": _SCHEDULES[schedule],
-                    "temperature": final,
-                    "validation_ami": metrics["validation_ami"],
-                }
-            )
-        table = self._write("temperatures.csv", rows)
-        with atomic(Path(self.out, "temperatures.png")) as path:
-            plot_temperatures(table, path)
-        return table
+        runs.sort(key=lambda run: run[2])
+        with self._open("temperatures.csv", "temperatures.png") as study:
+            rows = []
+            for routing, schedule, final, settings in runs:
+                name = f"{routing}-{schedule}-{final:g}"
+                found = self._run(study, name, test=False, routing=routing, **settings)
+                rows.append(
+                    (routing, _SCHEDULES[schedule], final, found["validation_ami"])
+                )
+            columns = ["routing", "schedule", "temperature", "validation_ami"]
+            table = pd.DataFrame(rows, columns=columns)
+            with study.folder.writing("temperatures.png") as path:
+                plot_temperatures(table, path)
+            return study.write_table("temperatures.csv", table)

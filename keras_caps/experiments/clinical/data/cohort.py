@@ -1,6 +1,7 @@
 """Labelled stays in three splits, with the names and roles of their channels."""
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import os
@@ -257,6 +258,17 @@ class Cohort:
         cohort.source |= {"history": history, "task": next(iter(cohort.kinds.columns))}
         cohort.account = found.account | cohort.account
         return cohort
+
+    def with_reading(self, reading: int) -> Self:
+        """The same stays, read by the rules of an earlier release."""
+        if reading >= self.reading:
+            return self
+        earlier = copy.copy(self)
+        earlier.reading = FIRST_READING
+        earlier.source = {k: v for k, v in self.source.items() if k != "reading"}
+        for split, series in zip(SPLITS, self.first_read, strict=False):
+            setattr(earlier, split, Split(series, getattr(self, split).labels))
+        return earlier
 
     def fingerprint(self) -> str:
         """A digest of the data, so that a run never resumes on other data."""

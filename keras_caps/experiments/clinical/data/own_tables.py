@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import unusual_stays
-from keras_caps.experiments.clinical.data import meds, table_files
+from keras_caps.experiments.clinical.data import meds, table_files, unusual_stays
 from keras_caps.experiments.clinical.data.event_sieve import Sieve
 from keras_caps.experiments.clinical.data.event_tables import EventTable
 from keras_caps.experiments.clinical.data.label_tables import LabelTable

@@ -2,33 +2,17 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 from scipy import special, stats
 
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
-from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.report import bootstrap
 from keras_caps.experiments.clinical.report.scores import summary
-from keras_caps.models.recalibration import as_risks, recalibrated
 
 RATIO = "predicted_over_observed"
 # A count of 100 has a standard error of a tenth. Fewer say too little of a frequency.
 _ENOUGH_CASES = 100
 _SAME_FREQUENCY_LEVEL = 0.01
-
-
-def recalibrate(model: keras.Model, data: EncodedCohort) -> keras.Model:
-    """A copy of a model made by `data.network`, fitted to the validation split."""
-    splits = data.cohort.train, data.cohort.validation
-    train, held = (data.cohort.kinds.without_numbers(part.labels) for part in splits)
-    scores = as_risks(model, data.predict(model, "validation"))
-    return recalibrated(model, scores, held, frequencies=rare_frequencies(train, held))
-
-
-def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
-    """The whole model's output on a split."""
-    return data.decoded(as_risks(model, data.predict(model, split)))
 
 
 def along(lines: np.ndarray, scores: np.ndarray) -> np.ndarray:

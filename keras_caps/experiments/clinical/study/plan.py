@@ -1,5 +1,6 @@
 """The study: every model over several seeds, a learning-rate sweep, and a report."""
 
+import functools
 import os
 import sys
 import warnings
@@ -10,14 +11,13 @@ from typing import Any
 import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort
-from keras_caps.experiments.clinical.earlier_runs import as_read_in, as_set_in
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.held_out import report_test_split
-from keras_caps.experiments.clinical.phenotyping import (
-    check_primary_weight,
-    run_settings,
+from keras_caps.experiments.clinical.phenotyping_settings import (
+    complete,
+    preset_without_skip,
+    set_up,
 )
-from keras_caps.experiments.clinical.phenotyping_settings import complete
 from keras_caps.experiments.clinical.report.assessment import check_threshold
 from keras_caps.experiments.clinical.report.page import OUTPUTS, REPORT
 from keras_caps.experiments.clinical.study import figures, report
@@ -32,7 +32,7 @@ from keras_caps.experiments.clinical.study.verdicts import verdicts
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
-from keras_caps.experiments.runs.settings import check_used
+from keras_caps.experiments.runs.study import Study
 from keras_caps.settings import (
     BASELINES,
     DEFAULT_STUDY_MODELS,
@@ -100,15 +100,12 @@ def study_phenotyping(
     _check(models, counts, settings)
     check_labels(cohort)
     check_threshold(threshold, has_risks=True)
-    cohort = as_read_in(cohort, out, overwrite)
     models = [arm for arm in STUDY_MODELS if arm in models]
     if len(cohort.label_names) < 2 and "spread" in models:
         models.remove("spread")  # It compares labels with one another.
-    base, noted = as_set_in(settings, out, overwrite)
     rates = sorted(set(sweep_rates))
     variants = [STUDY_MODELS[arm] for arm in models]
-    check_used(PHENOTYPING, settings, None if overwrite else out, variants)
-    check_primary_weight(cohort, settings)
+    cohort, base, recorded, _ = set_up(cohort, settings, out, overwrite, variants)
     hard_range = range(base["seed"], base["seed"] + min(seeds, hard_seeds))
     hard.check(cohort, hard_cases, hard_range)
     cases = [case for case in HARD_CASES if case in hard_cases]
@@ -123,8 +120,11 @@ def study_phenotyping(
             "There is no use for hard_seeds without hard_cases.", stacklevel=2
         )
 
-    own = {m: as_set_in(settings | STUDY_MODELS[m], out, overwrite)[0] for m in models}
-    # A run's arm, its learning rate if it is in the sweep, and its settings.
+    own = {
+        arm: base | variant | preset_without_skip(settings | variant)
+        for arm, variant in zip(models, variants, strict=True)
+    }
+    # Each run's model, its learning rate if it is in the sweep, and its settings.
     plan: list[tuple[str, float | None, dict[str, Any]]] = []
     for repeat in range(seeds):
         seeded = base | {"seed": base["seed"] + repeat}
@@ -142,7 +142,6 @@ def study_phenotyping(
 
     # The design changes no single run, so it may differ when a study resumes.
     design = {"models": models, "sweep_rates": rates, "hard_cases": cases} | counts
-    recorded = run_settings(cohort, base) | noted
     tables = (*TABLES, "verdicts", *["hard_cases"] * bool(cases))
     outputs = (*OUTPUTS, _DESIGN, *(f"{name}.csv" for name in tables))
     with RunFolder(
@@ -152,33 +151,30 @@ def study_phenotyping(
         overwrite=overwrite,
         defaults=PHENOTYPING.defaults(),
     ) as folder:
+        study = Study(folder, verbose=verbose)
         data = EncodedCohort(cohort, base["steps"])
         runs: dict[str, list[Run]] = {}
         sweep: dict[tuple[str, float], list[Run]] = {}
         for number, (arm, rate, chosen) in enumerate(plan, start=1):
             name = arm if rate is None else f"sweep-{arm}-{rate!r}"
             name += f"-seed{chosen['seed']}"
-            if verbose:
-                print(f"\nRun {number} of {len(plan)}: {name}", file=sys.stderr)
-            run = run_once(
+            job = functools.partial(
+                run_once,
                 data,
-                folder,
-                name,
-                chosen,
+                settings=folder.settings | chosen,
                 split="test" if rate is None else "validation",
                 with_poses=rate is None and arm == "spectral",
                 verbose=verbose,
             )
+            run = study.run(name, job, f"Run {number} of {len(plan)}: {name}")
             if rate is None:
                 runs.setdefault(arm, []).append(run)
             else:
                 sweep.setdefault((arm, rate), []).append(run)
-        # The hard cases need the memory that its encoded stays take.
+        # This frees the encoded stays, whose memory the hard cases need.
         data = EncodedCohort(cohort, data.steps) if cases else data
         tried_hard = {
-            case: _run_hard_case(
-                cohort, case, models, base, hard_range, folder, verbose
-            )
+            case: _run_hard_case(cohort, case, models, base, hard_range, study, verbose)
             for case in cases
         }
         if verbose:
@@ -205,7 +201,7 @@ def _run_hard_case(
     models: Sequence[str],
     base: dict[str, Any],
     seeds: range,
-    folder: RunFolder,
+    study: Study,
     verbose: bool,
 ) -> dict[str, list[Run]]:
     runs: dict[str, list[Run]] = {
@@ -218,12 +214,15 @@ def _run_hard_case(
             data = EncodedCohort(hard.reduced(cohort, case, seed), base["steps"])
         for arm in (arm for arm in runs if is_new_data or arm != "logistic"):
             name = f"{case}-{arm}-seed{seed}"
-            if verbose:
-                print(f"\nHard case: {name}", file=sys.stderr)
-            chosen = base | STUDY_MODELS[arm] | {"seed": seed, "epochs": epochs}
-            runs[arm].append(
-                run_once(data, folder, name, chosen, split="test", verbose=verbose)
+            chosen = STUDY_MODELS[arm] | {"seed": seed, "epochs": epochs}
+            job = functools.partial(
+                run_once,
+                data,
+                settings=study.folder.settings | chosen,
+                split="test",
+                verbose=verbose,
             )
+            runs[arm].append(study.run(name, job, f"Hard case: {name}"))
     return runs
 
 

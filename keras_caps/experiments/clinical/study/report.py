@@ -7,7 +7,6 @@ import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
-from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.report import markup, scores
 from keras_caps.experiments.clinical.study.analysis import headline_targets
 from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
@@ -190,7 +189,7 @@ def _calibration(
     brier = tables["scores"].query("metric == 'brier'")
     brier = pd.concat(brier[brier["target"] == t] for t in headline_targets(cohort))
     yield markup.text("Calibration", "h3")
-    if settings.get(RECALIBRATED):
+    if settings["recalibrated"]:
         yield markup.text(
             "Every model is recalibrated on the validation split. Only the curves of "
             "convergence, its claim and the sweep are from before that step."

@@ -1,23 +1,26 @@
 """Trains one run of a study, or reads it back if it is finished."""
 
 import dataclasses
-import gc
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_caps.experiments.clinical import phenotyping
-from keras_caps.experiments.clinical.earlier_runs import RECALIBRATED
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_fit import (
+    fit_network,
+    recalibrate,
+    risks_of,
+)
 from keras_caps.experiments.clinical.prediction import pose_core
 from keras_caps.experiments.clinical.report import scores
-from keras_caps.experiments.clinical.report.risks import recalibrate, risks_of
 from keras_caps.experiments.runs.errors import Diverged
 from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.experiments.runs.training import History
+from keras_caps.settings import PHENOTYPING
 
 _OUTCOME = "outcome.json"
 POSE_STAGES = ("untrained", "trained")
@@ -47,20 +50,18 @@ class Run:
 
 def run_once(
     data: EncodedCohort,
-    study: RunFolder,
-    name: str,
-    settings: dict[str, Any],
+    out: Path,
     *,
+    settings: dict[str, Any],
     split: str,
     with_poses: bool = False,
     verbose: bool = True,
+    **folder_options: Any,
 ) -> Run:
-    """The run in the subfolder `name`. Only a `"test"` run sees the test split."""
-    recorded = study.settings | settings
-    with RunFolder(study.claim(name), recorded, reuse=True) as folder:
+    """The run in `out`. Only a run whose `split` is `"test"` sees the test split."""
+    with RunFolder(out, settings, **folder_options) as folder:
         if not folder.finished:
-            _train(data, folder, settings, split, with_poses, verbose)
-            gc.collect()
+            _train(data, folder, split, with_poses, verbose)
         elif verbose:
             print("Finished earlier.", file=sys.stderr)
 
@@ -86,22 +87,22 @@ def run_once(
         history,
         [saved[epoch] for epoch in best] or [fallback],
         {stage: load(f"poses-{stage}") for stage in stages},
-        load(RECALIBRATED) if history and _recalibrates(folder, split) else None,
+        load("recalibrated") if history and _recalibrates(folder, split) else None,
     )
 
 
 def _recalibrates(folder: RunFolder, split: str) -> bool:
-    return split == "test" and RECALIBRATED in folder.settings
+    return split == "test" and folder.settings["recalibrated"]
 
 
 def _train(
     data: EncodedCohort,
     folder: RunFolder,
-    settings: dict[str, Any],
     split: str,
     with_poses: bool,
     verbose: bool,
 ) -> None:
+    settings = {name: folder.settings[name] for name in PHENOTYPING.settings}
     model = data.network(settings)
     poses = pose_core(model) if with_poses else None
 
@@ -126,7 +127,7 @@ def _train(
             print(error, file=sys.stderr)
     if history and _recalibrates(folder, split):
         model = recalibrate(model, data)
-        save(RECALIBRATED, risks_of(model, data, split))
+        save("recalibrated", risks_of(model, data, split))
     if history and split == "test":
         phenotyping.save_results(model, data, history, folder)
     if history and poses:

@@ -1,4 +1,8 @@
-"""KerasTuner's oracles, made to start at the defaults and to survive a kill."""
+"""All that relies on KerasTuner's private names. `setup.cfg` bounds its version.
+
+The oracles here start at the default settings and survive a kill, and the tuner resumes
+under any worker's name.
+"""
 
 import copy
 import json
@@ -8,7 +12,9 @@ from typing import Any
 
 import keras_tuner
 from keras_tuner import oracles
-from keras_tuner.engine.trial import Trial
+from keras_tuner.src.engine.trial import Trial as Trial
+from keras_tuner.src.engine.tuner_utils import SaveBestEpoch as SaveBestEpoch
+from keras_tuner.src.engine.tuner_utils import TunerCallback as TunerCallback
 
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import atomic
@@ -17,7 +23,35 @@ from keras_caps.tuning.files import exiting_if_full, stored_trials
 _ENDED = ("COMPLETED", "FAILED")
 
 
-class _Sturdy(keras_tuner.Oracle):
+def find_declared(hp: keras_tuner.HyperParameters, name: str) -> Any:
+    """The hyperparameter `name` of the current scope, whatever its further conditions.
+
+    KerasTuner would treat one that has other conditions as a second hyperparameter.
+    """
+    outer = hp._conditions
+    for found in hp._hps.get(hp._get_name(name), ()):
+        if found.conditions[: len(outer)] in ([], outer):
+            return found
+    return None
+
+
+class ResumingTuner(keras_tuner.Tuner):
+    """Continues the search in its folder, with one of this module's oracles."""
+
+    def reload(self) -> None:
+        if not self._is_worker():
+            space = keras_tuner.HyperParameters()
+            self.hypermodel.declare_hyperparameters(space)
+            self.oracle.open(space)
+
+    # KerasTuner calls this in place of `reload` if the tuner's name is new, as when
+    # one worker becomes two, and would then start the search again.
+    _populate_initial_space = reload
+
+
+class _ResumableOracle(keras_tuner.Oracle):
+    """Tries the defaults first, and writes each of its files atomically."""
+
     def populate_space(self, trial_id: str) -> dict[str, Any]:
         if self.trials:
             return super().populate_space(trial_id)
@@ -39,7 +73,7 @@ class _Sturdy(keras_tuner.Oracle):
                 partial.write_text(json.dumps(state))
 
     def open(self, space: keras_tuner.HyperParameters) -> None:
-        """Goes on from the folder's search, in its own space, or starts in `space`."""
+        """Resumes the folder's search in its own space, or starts one in `space`."""
         path = Path(self._get_oracle_fname())
         stored = stored_trials(path.parent)
         self.trials = {state["trial_id"]: Trial.from_state(state) for state in stored}
@@ -58,13 +92,13 @@ class _Sturdy(keras_tuner.Oracle):
         ]
 
     def _rebuild(self, space: keras_tuner.HyperParameters) -> None:
-        """From the trials alone: version 0.1 cut its files short on a full disk."""
+        """Restores the state from the trials, if the oracle's own file is unusable."""
         width = len(str(self.max_trials))
         if self.trials:
             space = self.trials[min(self.trials)].hyperparameters.copy()
         self.update_space(space)
         self._seed_state += 1000 * len(self.trials)
-        # Ids are counted, so a trial that is lost from among the others keeps its own.
+        # A new trial's id is the number of trials, so a lost one needs a placeholder.
         for number in range(int(max(self.trials, default=-1))):
             lost = Trial(self.get_space(), f"{number:0{width}}", "FAILED")
             self.trials.setdefault(lost.trial_id, lost)
@@ -74,21 +108,21 @@ class _Sturdy(keras_tuner.Oracle):
             self._save_trial(trial)
 
 
-class RandomSearch(_Sturdy, oracles.RandomSearchOracle):
+class RandomSearch(_ResumableOracle, oracles.RandomSearchOracle):
     pass
 
 
-class Bayesian(_Sturdy, oracles.BayesianOptimizationOracle):
+class Bayesian(_ResumableOracle, oracles.BayesianOptimizationOracle):
     pass
 
 
-class Hyperband(_Sturdy, oracles.HyperbandOracle):
+class Hyperband(_ResumableOracle, oracles.HyperbandOracle):
     """Its brackets shrink to fit in `max_trials`, beside a full run of the defaults."""
 
     def __init__(self, *, max_trials: int, max_epochs: int, **options: Any) -> None:
         super().__init__(max_epochs=max_epochs, factor=2 + (max_epochs > 2), **options)
         self.max_trials = max_trials
-        # The size of each bracket's first round. None is for stock sizes.
+        # The size of each bracket's first round. With None, KerasTuner chooses it.
         self._entrants: list[int] | None = None
         entrants, left = [], max_trials - 1
         for bracket in reversed(range(self._get_num_brackets())):
@@ -124,7 +158,8 @@ class Hyperband(_Sturdy, oracles.HyperbandOracle):
         return super()._random_trial(trial_id, bracket)
 
     def populate_space(self, trial_id: str) -> dict[str, Any]:
-        # A round is only judged once all have completed, so a failure ranks last.
+        # KerasTuner promotes trials only once a whole round has completed, so a failed
+        # trial is shown to it as completed, with the worst score.
         trials = self.trials
         self.trials = {i: self._ranked(trial) for i, trial in trials.items()}
         try:
