@@ -282,7 +282,7 @@ def test_cross_validation_scores_every_stay_once_and_resumes(tmp_path, monkeypat
         patch.setattr(held_out.CrossValidation, "report", stop)
         train_phenotyping(cohort, tmp_path, folds=3, **options)
     with pytest.raises(InputError, match="folds was 3"):
-        train_phenotyping(cohort, tmp_path, **options)
+        train_phenotyping(cohort, tmp_path, folds=4, **options)
     monkeypatch.setattr(held_out.CrossValidation, "_train", stop)
     result = train_phenotyping(cohort, tmp_path, folds=3, **options)
 

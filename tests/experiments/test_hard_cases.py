@@ -26,7 +26,8 @@ def cohort():
 
 @pytest.fixture(scope="module")
 def study(cohort, tmp_path_factory):
-    def made_up_run(data, study, name, settings, **_):
+    def made_up_run(data, out, *, settings, **_):
+        name = out.name
         labels = data.cohort.test.labels
         skill = SKILL.get(name.partition("-seed")[0], SKILL[settings["model"]])
         noise = np.random.default_rng(len(made)).normal(size=labels.shape)

@@ -19,10 +19,10 @@ pytestmark = pytest.mark.usefixtures("few_trees")
 SKILL = {"spectral": 1.5, "em": 0.1, "gru": 6.0, "no-skip": 1.5}
 
 
-def made_up_run(data, study, name, settings, *, split, with_poses, verbose):
+def made_up_run(data, out, *, settings, split, with_poses, **_):
     series, labels = getattr(data.cohort, split)
     generator = np.random.default_rng(settings["seed"])
-    skill = SKILL[name.removeprefix("sweep-").split("-0")[0].split("-seed")[0]]
+    skill = SKILL[out.name.removeprefix("sweep-").split("-0")[0].split("-seed")[0]]
     if split == "validation" and settings["model"] == "spectral":
         skill -= 3 * (settings["learning_rate"] > 0.001)
     noise = generator.normal(size=labels.shape)
@@ -56,7 +56,7 @@ def study(cohort, tmp_path_factory):
     made = {}
 
     def remember(*arguments, **options):
-        return made.setdefault(arguments[2], made_up_run(*arguments, **options))
+        return made.setdefault(arguments[1].name, made_up_run(*arguments, **options))
 
     folder = tmp_path_factory.mktemp("study")
     with pytest.MonkeyPatch.context() as patch:
