@@ -123,7 +123,8 @@ def report(builds: list[Build], dataset: str) -> str:
     from tfds_builders.icu.databases import EVENT_TABLES
     from tfds_builders.icu.published import COUNTS
 
-    full_rows = sum(COUNTS[dataset].rows[name] for name in EVENT_TABLES)
+    latest = COUNTS[dataset.partition("_")[0]][-1]
+    full_rows = sum(latest.rows[name] for name in EVENT_TABLES)
     lines = [
         "| Simulated rows | Stays | Files, GB | Build, s | CPU, s | M rows/s "
         "| Peak memory, GiB | Imports, s | pandas, reading and filtering only, s |",

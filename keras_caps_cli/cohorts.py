@@ -47,10 +47,10 @@ def add_cohort_flags(
     group.add_argument(
         "--config",
         choices=("benchmark", "clean"),
-        default="benchmark",
-        help="MIMIC as the benchmark has it, or with its bugs mended "
-        "(default: %(default)s)",
+        help="MIMIC as the benchmark has it, or with its bugs fixed (default: "
+        "benchmark for MIMIC-III, clean for MIMIC-IV)",
     )
+    own_tables.add_encoding_flag(group)
     group.add_argument(
         "--stays",
         type=positive_int,
@@ -60,7 +60,7 @@ def add_cohort_flags(
 
 
 def _source(flags: argparse.Namespace) -> dict[str, Any]:
-    names = "dataset", "data", "resources", "config", "stays"
+    names = "dataset", "data", "resources", "config", "stays", "encoding"
     return {name: getattr(flags, name) for name in names}
 
 
@@ -75,7 +75,7 @@ def load_cohort(flags: argparse.Namespace) -> "Cohort":
 
     if own_tables.are_given(flags):
         for name, value in _source(flags).items():
-            if value not in (None, "mimic3", "benchmark"):
+            if name != "encoding" and value not in (None, "mimic3"):
                 raise experiments.InputError(
                     f"--{name} is for a dataset, and does not go with the flags of "
                     "your own data."

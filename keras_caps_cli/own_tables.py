@@ -2,31 +2,39 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_caps.settings import Numbers
-from keras_caps_cli.flags import number_in, positive_float, positive_int
+from keras_caps_cli.flags import number_in, positive_float
 
 if TYPE_CHECKING:
     from keras_caps.experiments import Cohort
 
-_OPTIONS = ("step", "window", "kinds", "subgroups", "primary_label")
-_OF_MEDS = ("history", "variables")
-FLAGS = ("events", "labels", "meds", *_OPTIONS, *_OF_MEDS)
+_TABLE_OPTIONS = ("columns", "time_unit")
+_OPTIONS = (
+    *("step", "window", "variables", "outcomes", "covariates", "kinds", "subgroups"),
+    *("existing_scores", "primary_label", *_TABLE_OPTIONS),
+)
+FLAGS = ("events", "labels", "meds", "history", *_OPTIONS)
 
 
-def add_file_flags(parser: argparse.ArgumentParser) -> Any:
+def add_file_flags(parser: argparse.ArgumentParser, *, trains: bool = False) -> Any:
     group = parser.add_argument_group("your own data, as CSV or Parquet")
     group.add_argument(
-        "--events", type=Path, metavar="FILE", help="id, time, variable and value"
+        "--events",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="id, time, variable and value; or id, time and a column for each variable",
     )
     group.add_argument(
         "--labels",
         type=Path,
         metavar="FILE",
-        help="id and a column for each label; if you like patient, prediction_time "
-        "and split",
+        help="id and a column for each outcome; if you like patient, prediction_time, "
+        "end_time and split",
     )
     group.add_argument(
         "--meds",
@@ -35,7 +43,42 @@ def add_file_flags(parser: argparse.ArgumentParser) -> Any:
         help="a folder in the MEDS format, in place of --events; if it has several "
         "tasks, --labels names one",
     )
+    add_reading_flags(group, trains=trains)
     return group
+
+
+def add_reading_flags(group: Any, *, trains: bool = False) -> None:
+    """The flags that `table_options` reads."""
+    group.add_argument(
+        "--columns",
+        nargs="+",
+        type=_pair("ROLE=NAME", str.partition),
+        metavar="ROLE=NAME",
+        help="your own name for the column id, time, date, variable, value, unit, "
+        "label_id, patient, prediction_time, end_time or split; ROLE= for none",
+    )
+    group.add_argument(
+        "--time-unit",
+        choices=("seconds", "minutes", "hours", "days"),
+        help="of times that are plain numbers (default: "
+        f"{'hours' if trains else 'as in training'})",
+    )
+    # A job that trains has --encoding among the flags of its dataset.
+    if not trains:
+        add_encoding_flag(group)
+        group.add_argument(
+            "--already-cut",
+            action="store_true",
+            help="each stay's events end at its prediction time, so none is needed",
+        )
+
+
+def add_encoding_flag(group: Any) -> None:
+    group.add_argument(
+        "--encoding",
+        metavar="NAME",
+        help="of your text files, such as cp1252 or utf-16 (default: UTF-8)",
+    )
 
 
 def add_subgroups_flag(group: Any) -> None:
@@ -43,7 +86,13 @@ def add_subgroups_flag(group: Any) -> None:
         "--subgroups",
         nargs="+",
         metavar="COLUMN",
-        help="columns of the labels that are no labels, for the report to score by",
+        help="columns of the labels for the report to score by",
+    )
+    group.add_argument(
+        "--existing-scores",
+        nargs="+",
+        metavar="COLUMN",
+        help="columns of the labels with a score, such as SAPS, to compare with",
     )
 
 
@@ -72,23 +121,36 @@ def add_out_flags(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_table_flags(parser: argparse.ArgumentParser, *, subgroups: bool = True) -> None:
     """For a job that trains, in place of its dataset."""
-    group = add_file_flags(parser)
+    group = add_file_flags(parser, trains=True)
     group.add_argument(
         "--window",
         type=positive_float,
         metavar="HOURS",
-        help="read only this long from each stay's first event",
+        help="predict this long after each stay's first event",
     )
     group.add_argument(
         "--step",
         type=positive_float,
         metavar="HOURS",
-        help="the length of a step of the series (default: 1)",
+        help="the length of a step of the series (default: 1, or more if the stays "
+        "would take over 200 steps)",
+    )
+    group.add_argument(
+        "--outcomes",
+        nargs="+",
+        metavar="COLUMN",
+        help="columns of the labels to predict (default: all that have no other role)",
+    )
+    group.add_argument(
+        "--covariates",
+        nargs="*",
+        metavar="COLUMN",
+        help="columns of the labels for the model to read (default: age and sex)",
     )
     group.add_argument(
         "--kinds",
         nargs="+",
-        type=_kind,
+        type=_pair("COLUMN=KIND", str.rpartition),
         metavar="COLUMN=KIND",
         help="yes-no, class, number or ignore, where a label's cells leave that open",
     )
@@ -105,19 +167,25 @@ def add_table_flags(parser: argparse.ArgumentParser, *, subgroups: bool = True) 
     )
     group.add_argument(
         "--variables",
-        type=positive_int,
-        metavar="N",
-        help="of MEDS: keep this many of the commonest codes (default: 100)",
+        nargs="+",
+        metavar="NAME",
+        help="the variables to read (default: all); of MEDS, also how many to choose "
+        "(default: 200)",
     )
     if subgroups:
         add_subgroups_flag(group)
 
 
-def _kind(text: str) -> tuple[str, str]:
-    column, _, kind = text.rpartition("=")
-    if not column:
-        raise argparse.ArgumentTypeError(f"expected COLUMN=KIND: {text!r}")
-    return column, kind
+def _pair(form: str, split: Callable[..., tuple[str, str, str]]) -> Any:
+    """A flag's type. `split` divides at the `=` that is not in a column's name."""
+
+    def pair(text: str) -> tuple[str, str]:
+        first, sign, second = split(text, "=")
+        if not (first and sign):
+            raise argparse.ArgumentTypeError(f"expected {form}: {text!r}")
+        return first, second
+
+    return pair
 
 
 def are_given(flags: argparse.Namespace) -> bool:
@@ -141,19 +209,32 @@ def tables(flags: argparse.Namespace, *, need_labels: bool = True) -> tuple[Any,
     return flags.events, flags.labels
 
 
+def _given(flags: argparse.Namespace, *names: str) -> dict[str, Any]:
+    given = {n: v for n in names if (v := getattr(flags, n, None)) is not None}
+    return given | {n: dict(given[n]) for n in ("columns", "kinds") if n in given}
+
+
+def table_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords with which a saved model reads the tables."""
+    is_cut = {"already_cut": True} if flags.already_cut else {}
+    return _given(flags, *_TABLE_OPTIONS, "encoding") | is_cut
+
+
 def load_cohort(flags: argparse.Namespace) -> "Cohort":
     from keras_caps.experiments import Cohort, InputError
 
-    options = {n: v for n in (*_OPTIONS, *_OF_MEDS) if (v := getattr(flags, n, None))}
-    options["kinds"] = dict(options.get("kinds", ()))
-    if not flags.meds and (wrong := [name for name in _OF_MEDS if name in options]):
-        raise InputError(f"--{wrong[0]} is for --meds.")
+    options = _given(flags, *_OPTIONS, "history", "encoding")
+    for name in _TABLE_OPTIONS if flags.meds else ["history"]:
+        if name in options:
+            use = "--events" if flags.meds else "--meds"
+            raise InputError(f"--{name.replace('_', '-')} is for {use}.")
+    variables = options.get("variables", ())
+    if flags.meds and len(variables) == 1 and variables[0].isdecimal():
+        options["variables"] = int(variables[0])
     read: Any = Cohort.from_meds if flags.meds else Cohort.from_table
     cohort = read(*tables(flags), seed=flags.seed, drop_unmatched=True, **options)
     sizes = ", ".join(f"{n:,} {k}" for k, n in cohort.describe()["stays"].items())
-    kinds = cohort.kinds
-    labels = ", ".join(f"{n} ({kinds.kinds.get(n, 'yes-no')})" for n in kinds.columns)
     if getattr(flags, "folds", None):
         sizes = f"{len(cohort.stays):,}"
-    print(f"Stays of {cohort.name}: {sizes}\nLabels: {labels}", file=sys.stderr)
+    print(f"Stays of {cohort.name}: {sizes}", file=sys.stderr)
     return cohort

@@ -1,6 +1,11 @@
 """What the hourly series of both clinical datasets have in common."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
+
+# Cuts a stay's series down to what is kept of it.
+Crop = Callable[[np.ndarray], np.ndarray]
 
 
 def carry_forward(observed: np.ndarray, before_first: np.ndarray) -> np.ndarray:
@@ -11,6 +16,19 @@ def carry_forward(observed: np.ndarray, before_first: np.ndarray) -> np.ndarray:
     return values[latest[1:], np.arange(values.shape[1])]
 
 
-def last_steps(series: np.ndarray, steps: int | None) -> np.ndarray:
-    """Gives all of `series`, or its last `steps` without a hold on the rest."""
-    return series[-steps:].copy() if steps else series
+def last_steps(
+    series: np.ndarray, steps: int | None, carried: Sequence[Sequence[int]] = ()
+) -> np.ndarray:
+    """Gives all of `series`, or a copy of its last `steps`.
+
+    `carried` are pairs of a value channel and its mask channel. With them, one more
+    row comes first and stands for all earlier ones: it has each variable's latest
+    value, and the mask of each that was ever measured.
+    """
+    if not steps or len(series) <= steps:
+        return series
+    if not len(carried):
+        return series[-steps:].copy()
+    kept, masks = series[-steps - 1 :].copy(), np.array(carried)[:, 1]
+    kept[0, masks] = series[:-steps, masks].max(axis=0)
+    return kept

@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from tfds_builders import prepared
 from tfds_builders.account import SPLITS, format_account
 from tfds_builders.errors import DataError
-from tfds_builders.reading.files import File
+from tfds_builders.reading.files import File, encoded_as
 
 # Larger files are told apart by their size and times, so that reuse stays quick.
 _MAX_HASHED_BYTES = 16 << 20
@@ -25,8 +25,8 @@ PathLike = str | os.PathLike[str]
 Examples = Iterator[tuple[str, dict[str, Any]]]
 
 
-def _fingerprint(paths: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
+def _fingerprint(paths: Sequence[Path], encoding: str | None) -> str:
+    digest = hashlib.sha256((encoding or "").encode())
     for path in paths:
         with File(path).open_raw() as raw:
             status = os.fstat(raw.fileno())
@@ -64,14 +64,20 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
     `download_and_prepare` picks it, since only that call is told the `manual_dir`.
     """
 
-    def __init__(self, *, source: PathLike | None = None, **kwargs: Any) -> None:
-        self._source = source
+    def __init__(
+        self,
+        *,
+        source: PathLike | None = None,
+        encoding: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._source, self._encoding = source, encoding
         self._prepared_dir: Path | None = None
         self.was_reused = False
         # TFDS reads the variable only once, when it is imported.
         kwargs["data_dir"] = kwargs.get("data_dir") or os.environ.get("TFDS_DATA_DIR")
         super().__init__(**kwargs)
-        self._original_state["source"] = source
+        self._original_state.update(source=source, encoding=encoding)
 
     @abc.abstractmethod
     def _locate(
@@ -129,8 +135,9 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         return Path(self.data_dir_root, self.name, self.builder_config_name or "")
 
     def _copy_of(self, folder: Path, downloads: Path, *, is_default: bool) -> str:
-        files = self._locate(folder, downloads, is_default=is_default)
-        return f"from-{_fingerprint(files)}"
+        with encoded_as(self._encoding):
+            files = self._locate(folder, downloads, is_default=is_default)
+        return f"from-{_fingerprint(files, self._encoding)}"
 
     def _open_only_copy(self) -> None:
         """Picks the prepared copy where `download_and_prepare` has not been called."""
@@ -179,11 +186,18 @@ class SourcedBuilder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
             prepared.refuse_cut_files(self.info)
             return
         try:
-            super().download_and_prepare(
-                download_dir=download_dir,
-                download_config=dataclasses.replace(config, try_download_gcs=False),
-                **kwargs,
-            )
+            # The records are patients' rows, so only their owner may reach them.
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with encoded_as(self._encoding):
+                super().download_and_prepare(
+                    download_dir=download_dir,
+                    download_config=dataclasses.replace(config, try_download_gcs=False),
+                    **kwargs,
+                )
+            for path in [target, *target.iterdir()]:
+                # Some mounted file systems have no modes to change.
+                with contextlib.suppress(OSError):
+                    path.chmod(0o700 if path.is_dir() else 0o600)
         except DataError:
             raise
         except Exception as error:

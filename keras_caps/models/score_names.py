@@ -52,9 +52,11 @@ class ScoreNames(keras.layers.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         # How tables are read goes with the weights, which may be of version 0.1.
-        if "source" in self.about and "reading" not in set(store.keys()):
-            source = self.about["source"].items()
-            self.about["source"] = {k: v for k, v in source if k != "reading"}
+        if "source" in self.about:
+            source = {k: v for k, v in self.about["source"].items() if k != "reading"}
+            if "reading" in set(store.keys()):
+                source["reading"] = int(store["reading"][0])
+            self.about["source"] = source
 
     def compute_output_shape(self, scores_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return scores_shape

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_caps.models.pooled_quantiles import SMALLEST_GROUP, pooled_quantiles
 from keras_caps.models.summaries import SUMMARIES, signed_root, summarize
 
 # A channel's quantiles at these normal scores are the knots of its scale.
@@ -79,16 +80,32 @@ class SeriesEncoding(keras.layers.Layer):
         table.assign(value)
         return table
 
-    def adapt(self, windows: np.ndarray) -> None:
-        """Learns each channel's scale from `[stays, steps, channels]`."""
+    def adapt(
+        self,
+        windows: np.ndarray,
+        patients: np.ndarray | None = None,
+        smallest_group: int = SMALLEST_GROUP,
+    ) -> None:
+        """Learns each channel's scale from `[stays, steps, channels]`.
+
+        A saved model holds the scale, so each of its quantiles is a mean over
+        `smallest_group` patients. A channel that fewer have becomes 0 throughout.
+
+        Args:
+            windows: The training stays.
+            patients: Whose each stay is. By default each is another patient's.
+            smallest_group: The fewest patients that a quantile may describe.
+        """
         if not np.isfinite(windows).all():
             raise ValueError("`adapt` needs finite windows. Fill their gaps first.")
         real = windows.any(axis=-1)
         mask_of = {pair[0]: pair[1] for pair in self.measured}
+        patients = np.arange(len(windows)) if patients is None else np.asarray(patients)
         scales = []
         for channel in range(self.channels):
             rows = windows[..., mask_of[channel]] > 0 if channel in mask_of else real
-            scales.append(_scale(windows[..., channel][rows]))
+            values, owners = windows[..., channel][rows], patients[np.nonzero(rows)[0]]
+            scales.append(_scale(values, owners, smallest_group))
         knots, scores = np.stack(scales, axis=-1)
         self.knots.assign(knots)
         self.scores.assign(scores)
@@ -175,14 +192,17 @@ def _recency(masks: Any) -> Any:
     return masks
 
 
-def _scale(values: np.ndarray) -> np.ndarray:
+def _scale(values: np.ndarray, patients: np.ndarray, smallest_group: int) -> np.ndarray:
     """The knots and scores, `[2, knots]`, of one channel's piecewise linear map."""
     if np.isin(values, (0, 1)).all():
         knots = scores = np.array([0.0, 1.0])
     else:
-        normal, values = NormalDist(), np.sort(values)
+        normal = NormalDist()
         levels = [normal.cdf(score) for score in _SCORES]
-        knots = np.unique(np.quantile(values, levels, method="nearest"))
+        knots = pooled_quantiles(values, patients, levels, smallest_group)
+        if not len(knots):
+            return np.zeros((2, len(_SCORES)))
+        values = np.sort(values)
         # Tied values share the middle of their ranks.
         ranks = values.searchsorted(knots) + values.searchsorted(knots, "right")
         middles = ranks / (2 * len(values))

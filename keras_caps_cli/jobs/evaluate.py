@@ -32,6 +32,8 @@ def run(flags: argparse.Namespace) -> None:
         recalibrate=flags.recalibrate,
         threshold=flags.threshold,
         subgroups=flags.subgroups or (),
+        existing_scores=flags.existing_scores or (),
         overwrite=flags.overwrite,
+        **own_tables.table_options(flags),
     )
     print(found)

@@ -36,4 +36,5 @@ def run(flags: argparse.Namespace) -> None:
 
     events, labels = own_tables.tables(flags, need_labels=False)
     options = {n: getattr(flags, n) for n in ("label", "stay", "sample", "overwrite")}
+    options |= own_tables.table_options(flags)
     print(explain_model(flags.model, events, flags.out, labels=labels, **options))

@@ -17,10 +17,12 @@ def run(flags: argparse.Namespace) -> None:
     import tfds_builders
 
     if flags.dataset == "shapes":
-        if flags.data or flags.resources or flags.stays or flags.config != "benchmark":
+        if any(
+            [flags.data, flags.resources, flags.stays, flags.config, flags.encoding]
+        ):
             raise tfds_builders.DataError(
-                "shapes is generated, and takes no --data, --resources, --config or "
-                "--stays."
+                "shapes is generated, and takes no --data, --resources, --config, "
+                "--encoding or --stays."
             )
         from tfds_builders import shapes
 

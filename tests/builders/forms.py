@@ -173,6 +173,6 @@ def european_spreadsheet(path):
 
 
 @form
-def unicode_text_with_a_title(path):
+def tabs_with_a_title(path):
     text = read_text_table(path).to_csv(index=False, sep="\t")
-    path.write_text(f"Exported table\n\n{text}", encoding="utf-16")
+    path.write_text(f"Exported table\n\n{text}")

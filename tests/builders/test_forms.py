@@ -8,7 +8,7 @@ import pytest
 from tests.builders import made_up
 from tests.builders.forms import FORMS, with_times
 from tests.builders.helpers import assert_same_stays, pack, read_text_table, stored
-from tfds_builders import mimic3_phenotyping, physionet2012, read_stays
+from tfds_builders import DataError, mimic3_phenotyping, physionet2012, read_stays
 from tfds_builders.reading import delimited
 
 pytestmark = pytest.mark.filterwarnings(
@@ -65,6 +65,16 @@ def test_benchmark_folder(tmp_path, plain_benchmark, form):
         FORMS[form](path)
     assert stored(mimic3_phenotyping.prepare(tmp_path)) == plain_benchmark[0]
     assert_same_stays(read_stays(folder, MIMIC), plain_benchmark[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_read_once_it_is_named(tables, plain_tables, encoding):
+    for path in tables.glob("[A-Z]*.csv"):
+        path.write_text(f"Données\n{path.read_text()}", encoding)
+    with pytest.raises(DataError, match="is not UTF-8 text.*`encoding`"):
+        mimic3_phenotyping.prepare(tables)
+    assert stored(mimic3_phenotyping.prepare(tables, encoding=encoding)) == plain_tables
+    assert len(read_stays(tables, MIMIC, encoding=encoding)) >= 14
 
 
 def test_event_table_in_numbered_parts(tables, plain_tables):

@@ -61,7 +61,7 @@ def test_every_stay_equals_the_references(shared, dataset):
 @pytest.mark.parametrize("dataset", ["mimic4_phenotyping", "mimic4_mortality"])
 def test_new_stays_are_read_as_the_dataset_has_them(shared, dataset):
     with pytest.warns(DataWarning, match="140 read.*by stay_id"):
-        stays = read_stays(shared("mimic-iv-demo"), dataset)
+        stays = read_stays(shared("mimic-iv-demo"), f"{dataset}/benchmark")
     assert_same_stays(stays, golden_series(shared(GOLDEN[dataset][0]))[1])
 
 

@@ -8,6 +8,16 @@ from tfds_builders.idx import read_idx_folder
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
+def test_qmnists_table_of_labels(tmp_path):
+    write_idx(tmp_path, False)
+    classes = bars(60)[1]
+    table = np.column_stack([classes, np.full((60, 7), 70_000)]).astype(">i4")
+    header = b"\0\0\x0c\x02" + np.array(table.shape, ">u4").tobytes()
+    (tmp_path / "qmnist-train-labels-idx2-int").write_bytes(header + table.tobytes())
+    (tmp_path / LABELS).unlink()
+    np.testing.assert_array_equal(read_idx_folder(tmp_path)["train"][1], classes)
+
+
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize(
     "rename",

@@ -92,8 +92,8 @@ def test_hcups_own_table_serves_as_the_icd10_mapping(database):
     database.chart(database.stay(9, codes=[("A8", 10), ("B1", 10)]), 1, 220045, "80")
     extract = database.write() / resources.ICD10_EXTRACT
     extract.unlink()
-    with refused("clean config needs", resources.ICD10_GROUPS, "HCUP"):
-        prepare(database.folder, config="clean")
+    with refused(resources.ICD10_GROUPS, "could not be downloaded", "--resources"):
+        prepare(database.folder)
     lines = [f"'A{number}','{number}',\"Made, up\"" for number in range(1, 26)]
     header = "'ICD-10-CM CODE','CCS CATEGORY','ICD-10-CM CODE DESCRIPTION'"
     whole = database.folder / resources.ICD10_GROUPS
@@ -185,29 +185,40 @@ def test_errors_use_its_own_names(tables):
 def test_references_folder_needs_its_stay_id(tmp_path):
     folder = made_up.write_benchmark_folder(tmp_path / "phenotyping")
     expected = examples(mimic3_phenotyping.prepare(folder))
-    with refused("listfile.csv has no column stay_id"):
+    with refused("already has its bugs", "--config benchmark"):
         prepare(folder)
+    with refused("listfile.csv has no column stay_id"):
+        prepare(folder, config="benchmark")
     for path in folder.rglob("*listfile.csv"):
         edit_table(path, lambda rows: rows.assign(stay_id=rows.index))
-    np.testing.assert_equal(examples(prepare(folder)), expected)
+    np.testing.assert_equal(examples(prepare(folder, config="benchmark")), expected)
     with pytest.warns(DataWarning, match="probably of MIMIC-IV"):
         mimic3_phenotyping.prepare(folder)
 
 
 def test_resources_are_downloaded_or_found_in_a_clone(database, server, monkeypatch):
-    for name in resources.for_raw_tables(BENCHMARKS["mimic4_phenotyping"]):
+    (database.write() / resources.ICD10_EXTRACT).rename(
+        database.folder / resources.ICD10_GROUPS
+    )
+    for name in (
+        resources.ICD10_GROUPS,
+        *resources.for_raw_tables(BENCHMARKS["mimic4_phenotyping"]),
+    ):
         origin = resources.ORIGINS[name]
         served = server.folder / origin.commit / origin.folder / name
         served.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(database.write() / name, served)
+        shutil.copy(database.folder / name, served)
         checksum = download.sha256(served.read_bytes())
         monkeypatch.setitem(resources.ORIGINS, name, origin._replace(checksum=checksum))
     for path in database.folder.glob("*.*"):
         path.unlink()
     cloned = prepare(database.folder, resources=server.folder / origin.commit)
-    assert server.requests == []
+    # The clone has every file but HCUP's table.
+    assert [path.rpartition("/")[2] for path in server.requests] == [
+        resources.ICD10_GROUPS
+    ]
     assert stored(prepare(database.folder)) == stored(cloned)
-    assert len(server.requests) == 3
+    assert len(server.requests) == 4 and cloned.builder_config.name == "clean"
 
 
 def test_tfds_loads_it_and_it_survives_pickling(database, tmp_path):
@@ -223,7 +234,7 @@ def test_tfds_loads_it_and_it_survives_pickling(database, tmp_path):
     assert stored(again(database.folder)) == stored(builder)
 
 
-def test_only_version_1_is_held_to_the_published_counts():
+def test_an_unknown_version_is_not_held_to_the_published_counts():
     def compared(chart_rows, lab_rows):
         account = Account()
         account.rows.update(CHARTEVENTS=chart_rows, LABEVENTS=lab_rows)
@@ -236,6 +247,18 @@ def test_only_version_1_is_held_to_the_published_counts():
     assert not later.warnings and "version 1.0" in later.notes[0]
     with pytest.warns(DataWarning, match="ones: train and validation stays. Check"):
         compared(329_499_788, 122_103_667)
+
+
+@pytest.mark.parametrize("counts", published.COUNTS["mimic4"][1:], ids=lambda c: c[0])
+@pytest.mark.parametrize("table", ["CHARTEVENTS", "ICUSTAYS", None])
+def test_a_table_that_is_cut_at_the_end_of_a_line_is_noticed(counts, table, recwarn):
+    account = Account()
+    account.rows.update(counts.rows | ({table: 1000} if table else {}))
+    published.compare(account, BENCHMARKS["mimic4_mortality"])
+    expected = f"{table} rows. Check that the files are complete, and of version "
+    assert [warning.partition(": ")[2] for warning in account.warnings] == (
+        [f"{expected}{counts.version}."] if table else []
+    )
 
 
 def test_simulated_tables_are_known_as_such_and_have_the_real_form(tmp_path):

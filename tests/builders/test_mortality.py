@@ -156,14 +156,14 @@ def test_references_folder(tmp_path, package, columns):
                 **columns, y_true=rows.stay.str.startswith("2").astype(int)
             ),
         )
-    builder = package.prepare(tmp_path)
+    builder = package.prepare(tmp_path, config="benchmark")
     got = examples(builder)
     assert [got[name]["labels"] for name in sorted(got)] == [0, 1, 0, 0]
     assert got["4_episode1_timeseries.csv"]["series"][:, 50].tolist() == [84] * 48
     expected = {name: stay["series"] for name, stay in got.items()}
-    assert_same_stays(read_stays(folder, builder.name), expected)
+    assert_same_stays(read_stays(folder, f"{builder.name}/benchmark"), expected)
     with refused("listfile.csv has no column", "y_true"):
-        package.prepare(tmp_path / "phenotyping")
+        package.prepare(tmp_path / "phenotyping", config="benchmark")
 
 
 def test_whole_stay_files_are_cut_at_hour_48_and_short_ones_left_out(tmp_path):

@@ -87,8 +87,9 @@ def test_damaged_copy_is_named(database):
 
 
 def test_full_database_is_compared_with_the_published_counts(database, monkeypatch):
-    counts = published.Counts("1.4", True, {"ICUSTAYS": 3, "CHARTEVENTS": 4}, 2, 1)
-    monkeypatch.setitem(published.COUNTS, NAME, counts)
+    rows = {"ICUSTAYS": 3, "CHARTEVENTS": 4}
+    counts = published.Counts("1.4", rows, {"phenotyping": (2, 1)})
+    monkeypatch.setitem(published.COUNTS, "mimic3", [counts])
     with pytest.warns(DataWarning, match="published ones: CHARTEVENTS rows. Check"):
         _, account = database.build()
     assert account["published"]["CHARTEVENTS rows"] == {"here": 3, "published": 4}

@@ -108,14 +108,13 @@ def test_each_kind_of_label_is_learned_and_reported(run, model):
     assert_holds_no_stay(run)
 
 
-@pytest.mark.filterwarnings("ignore:The model was trained with a prediction time")
 @pytest.mark.parametrize("end", [6, None])
 def test_changing_an_event_after_the_prediction_time_changes_no_prediction(
     model, away, end
 ):
     events, labels = away
-    labels = labels.assign(prediction_time=end) if end else None
-    last = end or 11  # Without a time of its own, the model's window holds.
+    labels = labels.assign(prediction_time=end or 99)
+    last = end or 11  # With a later time, the model's window holds.
     before = predict_labels(model, events, labels=labels)
     changed = events.assign(value=events["value"].mask(events["time"] > last, 99))
     added = events[events["time"] == 0].assign(time=last + 0.001, value=99)
@@ -124,9 +123,8 @@ def test_changing_an_event_after_the_prediction_time_changes_no_prediction(
         pd.testing.assert_frame_equal(found, before, check_exact=True)
     in_time = events.assign(value=events["value"].mask(events["time"] == last, 40))
     with pytest.warns(UserWarning, match="far outside"):
-        assert (
-            (predict_labels(model, in_time, labels=labels) != before).any(axis=1).all()
-        )
+        found = predict_labels(model, in_time, labels=labels)
+    assert (found != before).any(axis=1).all()
 
 
 @pytest.mark.usefixtures("untraced")
@@ -170,9 +168,8 @@ def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_
     events = events.replace({"value": {"west": "south"}})
     with pytest.warns(UserWarning) as caught:
         found = evaluate_model(model, events, labels.drop(columns="days"), tmp_path)
-    assert [str(warning.message)[:21] for warning in caught] == [
-        *("The labels lack 'days", "Left out 'ward=south'")
-    ]
+    said = {str(w.message)[:21] for w in caught if w.category is UserWarning}
+    assert said == {"The labels lack 'days", "Left out 'ward=south'"}
     assert found.metrics["test"]["numbers"]["days"]["mae"] is None
     assert "days" not in str(found) and "ward=west" in found.metrics["shifted"]
     with pytest.raises(InputError, match="'away' is none of 'home', 'nursing'"):
@@ -215,10 +212,10 @@ def test_arrays_get_a_report_too(tmp_path):
 @pytest.mark.usefixtures("untraced")
 def test_a_tiny_cohort_gets_no_figure_of_its_few_stays(model, tmp_path):
     events, labels = planted_tables(6, seed=2)
-    with pytest.warns(UserWarning, match="trained with a prediction time"):
+    with pytest.raises(InputError, match="trained with a prediction time"):
         evaluate_model(model, events, labels, tmp_path)
+    evaluate_model(model, events, labels, tmp_path, already_cut=True)
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "the scores are too high" in page
     assert "<img" not in page
     assert not re.findall(r"<td>[^<]*\d\.\d[^%<]*<", page)
     with pytest.raises(InputError, match="Recalibration needs a label that 10"):

@@ -159,6 +159,6 @@ def test_predict_scores_a_table_and_never_replaces_a_file_unasked(
     with pytest.raises(SystemExit, match="is an input"):
         command("predict", table_model.folder, stays, "--out", stays, "--overwrite")
     stays.write_text("id,time,variable,value\na,0,temp,37\na,1,pulse,80\n")
-    with pytest.raises(SystemExit, match="line 3, column variable: the model knows"):
+    with pytest.raises(SystemExit, match="line 3: the model knows"):
         command("predict", table_model.folder, stays, "--out", out, "--overwrite")
     pd.testing.assert_frame_equal(pd.read_csv(out, index_col="stay"), written)

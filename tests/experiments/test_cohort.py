@@ -49,25 +49,25 @@ def test_table_becomes_carried_values_and_masks(events):
 @pytest.mark.parametrize(
     ("events", "labels", "message"),
     [
-        (EVENTS.drop(columns="time"), KNOWN, "one column 'time'"),
-        (EVENTS.iloc[:0], KNOWN, "no values"),
-        (EVENTS.replace({"value": {90: "high"}}), KNOWN, "row 1 .*not a finite number"),
-        (EVENTS.assign(time="01/02/2024"), KNOWN, "row 0 .*neither hours nor"),
-        (EVENTS.assign(time=EVENTS["time"] * 1e9), KNOWN, "times in hours"),
-        (EVENTS.replace({"id": {2: None}}), KNOWN, "row 4 .*id is empty"),
+        (EVENTS.drop(columns="time"), KNOWN, "no column 'time'.*--columns time=NAME"),
+        (EVENTS.iloc[:0], KNOWN, "no rows"),
+        (EVENTS.replace({"value": {90: np.inf}}), KNOWN, "row 1,.*not a finite number"),
+        (EVENTS.assign(time="01/02/2024"), KNOWN, "row 0,.*date is ambiguous"),
+        (EVENTS.assign(time=EVENTS["time"] * 1e9), KNOWN, "Are the times in hours"),
+        (EVENTS.replace({"id": {2: None}}), KNOWN, "row 4,.*id is empty"),
         (EVENTS, KNOWN.iloc[:2], "events and no row of labels, such as '2'"),
         (EVENTS.iloc[:5], KNOWN, "labels and no events, such as '3'"),
-        (EVENTS, pd.concat([KNOWN, KNOWN]), "more than one row"),
-        (EVENTS, KNOWN.drop(columns="id"), "need a column 'id'"),
+        (EVENTS, pd.concat([KNOWN] * 25), "^3 id.* more than one row"),
+        (EVENTS, KNOWN.drop(columns="id"), "no column 'id'"),
         (EVENTS, KNOWN.assign(ill=["1", "0", "?"]), "stay .2.: .*unlike the"),
         (EVENTS, KNOWN.replace("validation", "dev"), "`splits` must give"),
-        (EVENTS, KNOWN.assign(split="train"), "no validation stays"),
+        (EVENTS, KNOWN.assign(split="test"), "no train stays"),
         (EVENTS, LABELS, "None of the validation labels"),
     ],
 )
 def test_bad_tables_are_named(events, labels, message):
     with pytest.raises(InputError, match=message):
-        Cohort.from_table(events, labels)
+        Cohort.from_table(events, labels, step=1)
 
 
 @pytest.mark.parametrize(

@@ -12,21 +12,14 @@ from hypothesis import strategies as st
 
 from keras_caps.experiments import Cohort, InputError
 from keras_caps.experiments.clinical.data import table_stays
-from keras_caps.experiments.clinical.data.event_tables import EventTable
-from keras_caps.experiments.clinical.data.table_files import event_table
 from keras_caps.experiments.clinical.data.windows import last_windows
 from keras_caps.experiments.clinical.report.sample import Sample
-from tfds_builders.reading import delimited
+from tests.own_tables import load, stays_of
+from tfds_builders.reading import delimited, own_table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 HEADER = "id,time,variable,value"
 LABELS = pd.DataFrame({"id": range(4), "y": [0, 1, 0, 1]})
-
-
-def stays_of(table, step=1.0, **options):
-    table.survey()
-    stays = table_stays.read_stays(table, step, **options)
-    return dict(zip(stays.names, stays, strict=True))
 
 
 def by_hand(events, step_seconds):
@@ -74,7 +67,6 @@ VALUES = st.integers(-40, 400).map(lambda n: n / 4)
 EVENT = st.tuples(st.integers(0, 3), SECONDS, st.sampled_from(["hr", "t"]), VALUES)
 
 
-@pytest.mark.filterwarnings("ignore:The column time is read as the time since")
 @settings(max_examples=5)
 @given(
     st.lists(EVENT, min_size=12, max_size=40),
@@ -93,14 +85,16 @@ def test_every_form_of_the_events_gives_one_cohort(tmp_path, events, step, seed)
         frame.to_csv(tmp_path / "e.txt", sep=";", decimal=",")
         frame.to_parquet(tmp_path / "e.parquet")
         for name in ("e.csv", "e.txt", "e.parquet"):
-            found = stays_of(event_table(tmp_path / name), step / 3600)
+            found = stays_of(tmp_path / name, step=step / 3600, time_unit="hours")
             np.testing.assert_equal(found, expected)
         for read in (
             frame,
             pd.read_csv(tmp_path / "e.csv"),
             pd.read_parquet(tmp_path / "e.parquet", dtype_backend="pyarrow"),
         ):
-            cohort = Cohort.from_table(read, LABELS, step=step / 3600)
+            cohort = Cohort.from_table(
+                read, LABELS, step=step / 3600, time_unit="hours"
+            )
             digests.add(cohort.fingerprint())
     ordered = [expected[name] for name in sorted(expected)]
     same = Cohort.from_arrays(ordered, LABELS[["y"]], continuous=cohort.continuous)
@@ -111,9 +105,8 @@ def test_every_form_of_the_events_gives_one_cohort(tmp_path, events, step, seed)
 def test_reading_in_parts_keeps_what_the_window_needs(monkeypatch, events, steps, size):
     monkeypatch.setattr(table_stays, "_CELLS_BETWEEN_MERGES", 4)
     frame = pd.DataFrame(events, columns=HEADER.split(",")).eval("time = time / 3600")
-    table = EventTable.of_frame(frame, part_rows=size)
-    table.survey()
-    kept = table_stays.read_stays(table, 1.0, steps=steps)
+    monkeypatch.setattr(own_table, "PART_ROWS", size)
+    kept = load(frame, steps=steps).series
     whole, width = by_hand(events, 3600), len(kept.variables)
     for carried in ([], [(i, width + i) for i in range(width)]):
         expected = last_windows([whole[name] for name in kept.names], steps, carried)
@@ -130,9 +123,9 @@ def read(request, tmp_path):
         if request.param == "frame":
             frame = pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False)
             frame.index = pd.RangeIndex(2, len(frame) + 2, name="line")
-            return stays_of(EventTable.of_frame(frame))
+            return stays_of(frame)
         (tmp_path / "e.csv").write_text(text)
-        return stays_of(event_table(tmp_path / "e.csv"))
+        return stays_of(tmp_path / "e.csv")
 
     return read
 
@@ -148,6 +141,12 @@ def read(request, tmp_path):
         ("23:45:00", '"1 day, 0:15:00"', '"1 day, 1:45:00"'),
         ("P0DT0H45M0S", "PT1H15M", "PT2H45M"),
         ("2024-01-01 00:45", "2024-01-01T01:15", "2024-01-01 02:45:00 UTC"),
+        ("14.03.2150 08:30", "14.03.2150 09:00", "14.03.2150 10:30"),
+        ("3/14/2150 11:30:00 AM", "3/14/2150 12:00:00 PM", "3/14/2150 1:30:00 PM"),
+        ("14-Mar-2150 08:30", "14-mar-2150 09:00", "14-MAR-2150 10:30"),
+        ("13/01/2024 23:30", "14/01/2024 00:00", "14/01/2024 01:30"),
+        ("2150/3/14 8:30", "2150/3/14 9:00", "2150/3/14 10:30"),
+        ('"0,75"', '"1,25"', '"2,75"'),
         ("2024-01-01 00:45+01:00", "2024-01-01 00:15Z", "2024-01-01 03:45 +0200"),
     ],
 )
@@ -163,21 +162,9 @@ def test_static_values_and_truth_values(read):
 
 
 def test_what_has_no_value_is_counted_and_named(read):
-    left_out = r"line 3.*: no value. Left out 2 such row\(s\), and 1 stay\(s\).*: '2'"
+    left_out = r"Left out 1 event\(s\) without a value: 't'"
     with pytest.warns(UserWarning, match=left_out):
-        assert list(read("1,0,t,37 / 2,0,t, / 1,soon,t,NULL / ,,,")) == ["1"]
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ("1,0,t,37 / 1,1,t,37 / 2,,t,40", "of 't' lack the time .* stay: '2'"),
-        ("1,20240131,t,37 / 1,20240201,t,37", "line 2.*may be dates such as"),
-    ],
-)
-def test_doubtful_times_get_a_warning(read, rows, message):
-    with pytest.warns(UserWarning, match=message):
-        read(rows)
+        assert list(read("1,0,t,37 / 1,0,t, / 1,soon,t,NULL / ,,,")) == ["1"]
 
 
 def test_two_spellings_of_a_variable_get_a_warning():
@@ -188,10 +175,10 @@ def test_two_spellings_of_a_variable_get_a_warning():
 
 
 def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
-    frame = pd.DataFrame({"id": [1.2e12] * 2, "time": None, "variable": ["a", "b"]})
+    frame = pd.DataFrame({"id": [1.2e12] * 2, "time": None, "variable": "a"})
     frame.assign(value=[3, None]).to_parquet(tmp_path / "e.parquet")
-    with pytest.warns(UserWarning, match="row 2: no value"):
-        stays = stays_of(event_table(tmp_path / "e.parquet"))
+    with pytest.warns(UserWarning, match="without a value: 'a'"):
+        stays = stays_of(tmp_path / "e.parquet")
     np.testing.assert_equal(stays, {"1200000000000": [[3, 1]]})
 
 
@@ -204,7 +191,7 @@ def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
         ("1,0,,37", "line 2.*column variable: the variable is empty"),
         ('1,0,t,"1,250"', "line 2.*column value: 1,250 may be 1250 or 1.25"),
         ("1,0,t,inf", "line 2.*column value"),
-        ("1,,t,37 / 1,,t,40", "line 3.*column time.*'t' is then both 37 and 40"),
+        ("1,,t,37 / 1,,t,40", "line 3: the time is empty.*'t' is then both 37 and 40"),
         ("1,0,t,37 / 1,2024-01-01,t,37", "line 3.*column time"),
         ("1,2024-01-01,t,37 / 1,2025,t,37", "line 3.*column time"),
         ("1,1:30,t,37 / 1,5,t,37", "line 3.*column time"),
@@ -212,7 +199,10 @@ def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):
             "1,2024-01-01 08:00+01:00,t,1 / 1,2024-01-01 08:00,t,1",
             "line 3.*local or UTC",
         ),
-        ("1,01/02/2024,t,37", "line 2.*column time"),
+        ("1,01/02/2024,t,37", "line 2.*column time: the date is ambiguous"),
+        ("1,20240131,t,37 / 1,20240201,t,37", "line 2.*may be dates such as"),
+        ("1,45321.25,t,37 / 1,45321.5,t,37", "line 2.*day numbers.*--time-unit days"),
+        ("1,00:30,t,37 / 1,23:30,t,37", "line 2.*times of day.*column date"),
         (
             "a,1900-01-01 00:00,t,1 / a,2024-03-01 08:00,t,39",
             "Stay 'a' spans .* from 1900-01-01 00:00:00 to 2024-03-01 08:00:00",
@@ -244,24 +234,25 @@ def test_mixed_decimal_marks(tmp_path, monkeypatch, block_bytes, rows, message):
     lines = [HEADER.replace(",", ";"), *rows.split(" / ")]
     (tmp_path / "e.csv").write_text("\n".join(lines))
     with pytest.raises(InputError, match=message):
-        stays_of(event_table(tmp_path / "e.csv"))
+        stays_of(tmp_path / "e.csv")
 
 
 def test_times_that_change_their_form_between_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 4)
     (tmp_path / "e.csv").write_text(f"{HEADER}\n1,0,t,37\n1,2024-01-01,t,37\n")
-    with pytest.raises(InputError, match="line 3, .* from hours to timestamps"):
-        stays_of(event_table(tmp_path / "e.csv"))
+    with pytest.raises(InputError, match="line 3: .* from numbers to timestamps"):
+        stays_of(tmp_path / "e.csv")
 
 
-def test_a_spreadsheets_day_numbers_are_not_taken_for_hours_in_silence(tmp_path):
-    frame = pd.DataFrame({"id": 1, "time": [45321.25, 45321.5], "variable": "t"})
-    frame["value"] = 1
-    frame.to_csv(tmp_path / "e.csv")
-    with pytest.raises(InputError, match="line 2, column time: .*day numbers"):
-        stays_of(event_table(tmp_path / "e.csv"))
-    with pytest.warns(UserWarning, match="row 0 .*day numbers"):
-        stays_of(EventTable.of_frame(frame))
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1251", "utf-16"])
+def test_text_that_is_not_utf_8_is_read_once_its_encoding_is_named(tmp_path, encoding):
+    name = "пульс" if encoding == "cp1251" else "Température"
+    (tmp_path / "e.csv").write_text(f"{HEADER}\n1,0,{name},37\n", encoding)
+    with pytest.raises(InputError, match="e.csv is not UTF-8 text.*--encoding"):
+        load(tmp_path / "e.csv")
+    assert load(tmp_path / "e.csv", encoding=encoding).series.variables == [name]
+    with pytest.raises(InputError, match="There is no encoding 'ansi-ish'"):
+        load(tmp_path / "e.csv", encoding="ansi-ish")
 
 
 @pytest.mark.parametrize(
@@ -277,11 +268,10 @@ def test_other_types_of_time(tmp_path, times):
     frame.to_parquet(tmp_path / "e.parquet")
     frame.to_csv(tmp_path / "e.csv")
     frames = frame, frame.astype(object), frame.astype("category")
-    for table in (
-        *map(event_table, tmp_path.iterdir()),
-        *map(EventTable.of_frame, frames),
-    ):
-        np.testing.assert_equal(stays_of(table, 24), {"1": [[1, 1], [1, 0], [2, 1]]})
+    for table in (*tmp_path.iterdir(), *frames):
+        np.testing.assert_equal(
+            stays_of(table, step=24), {"1": [[1, 1], [1, 0], [2, 1]]}
+        )
 
 
 @pytest.mark.parametrize(
@@ -289,22 +279,24 @@ def test_other_types_of_time(tmp_path, times):
     [
         ("id", np.array([2.0**53, 1]), "id has been rounded"),
         ("id", np.array([30_000_001, 1], "float32"), "id has been rounded"),
-        ("value", pd.to_timedelta([1, 2], unit="h"), "not a finite number"),
+        ("value", pd.to_timedelta([1, 2], unit="h"), "not a time"),
         ("time", [True, False], "neither hours"),
     ],
 )
 def test_types_that_would_be_misread(column, cells, message):
     frame = pd.DataFrame({"id": [1, 2], "time": 0, "variable": "t", "value": 1})
-    with pytest.raises(InputError, match=f"row 0 .*{message}"):
-        stays_of(EventTable.of_frame(frame.assign(**{column: cells})))
+    with pytest.raises(InputError, match=f"row 0, .*{message}"):
+        stays_of(frame.assign(**{column: cells}))
 
 
 def test_long_sparse_stays_are_not_laid_out():
-    rows = [(i, hour, f"v{i}", 1 + hour) for i in range(200) for hour in (0, 19999)]
+    rows = [
+        (i, hour, f"v{i % 20}", 1 + hour) for i in range(200) for hour in (0, 19999)
+    ]
     events = pd.DataFrame(rows, columns=HEADER.split(","))
     labels = pd.DataFrame({"id": range(200), "y": np.arange(200) % 2})
     tracemalloc.start()
-    cohort = Cohort.from_table(events, labels)
+    cohort = Cohort.from_table(events, labels, step=1)
     windows = last_windows(cohort.test.series, 3)
     digest, pooled = cohort.fingerprint(), Sample.of(cohort).series
     peak = tracemalloc.get_traced_memory()[1]
@@ -313,5 +305,6 @@ def test_long_sparse_stays_are_not_laid_out():
     np.testing.assert_equal(windows.sum(axis=-1), [[1, 1, 20001]] * 30)
     np.testing.assert_equal(cohort.test.series[4][-3:], windows[4])
     np.testing.assert_equal(pooled[174][-3:], windows[4])
-    assert Cohort.from_table(events[::-1], labels).fingerprint() == digest
-    assert Cohort.from_table(events.assign(value=1), labels).fingerprint() != digest
+    assert Cohort.from_table(events[::-1], labels, step=1).fingerprint() == digest
+    other = Cohort.from_table(events.assign(value=1), labels, step=1)
+    assert other.fingerprint() != digest

@@ -76,49 +76,80 @@ def test_a_static_value_scores_as_one_at_the_start(run):
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("rows", "reason"),
     [
-        ("1,0,temp,98.6", "1 of 1 values of 'temp' .* such as 98.6 in stay '1'"),
-        ("1,0,temp,37 / 2,0,glucose,5.5", "'glucose' are far outside.* stay '2'"),
-        ("1,-120,temp,37 / 1,1440,temp,38", "'1'.* may not be hours"),
-        (
-            "7,2024-03-01 08:00,temp,39 / 7,2025-03-01 08:00,glucose,80",
-            "'7'.* mistyped",
-        ),
-        ("1,00:30,temp,37 / 1,23:30,temp,37", "time of day, .*'1'.* pass midnight"),
+        ("1,0,temp,98.6 / 1,1,temp,99.1", "values of 'temp' far outside"),
+        ("1,0,glucose,5.5 / 1,2,glucose,6.1", "values of 'glucose' far outside"),
+        ("1,0,temp,37 / 1,8761,glucose,80", "a gap far longer"),
+        (" / ".join(f"1,{60 * n},temp,37" for n in range(9)), "a span far longer"),
+        ("1,0,temp,", "no usable event"),
     ],
 )
-def test_unusual_stays_get_a_warning(run, rows, message):
+def test_a_stay_that_cannot_be_scored_gets_a_reason_and_no_number(run, rows, reason):
     with pytest.warns(UserWarning) as caught:
-        predict_labels(run.model, table(rows))
-    assert all(pd.Series([str(w.message) for w in caught]).str.contains(message))
+        risks = predict_labels(run.model, table(f"{rows} / 2,0,age,80"))
+    assert f"No score for 1 stay(s) with {reason}" in str(caught[-1].message)
+    assert list(risks) == ["old", "calm", "not_scored"]
+    assert risks.loc[1][:2].isna().all() and risks["not_scored"][1].startswith(reason)
+    assert risks["old"][2] > 0.5 and risks["not_scored"][2] == ""
 
 
-def test_unusual_tables_get_a_warning(run):
-    events = ward(1)[0]
-    one_stay = (events["id"] == 3) & (events["variable"] == "temp")
-    for message, changed in {
-        "'temp' .* in stay '3'": events.assign(
-            value=events["value"].mask(one_stay, 98.6)
-        ),
-        "No stay has 'temp'": events[events["variable"] != "temp"],
-        "No stay passes 2 hours": events.assign(time=events["time"] / 24),
-    }.items():
-        with pytest.warns(UserWarning, match=message):
-            predict_labels(run.model, changed)
-    with pytest.warns(UserWarning, match="'none'.* hold nothing"):
-        predict_labels(run.model, {"none": np.zeros((5, 8))})
+def test_one_mistyped_value_still_gets_a_risk(run):
+    rows = "1,0,age,80 / 1,1,temp,370 / 2,0,temp,37 / 2,1,temp,3.7 / 2,2,temp,37"
+    with pytest.warns(UserWarning, match="2 of 4 values of 'temp' are far outside"):
+        risks = predict_labels(run.model, table(rows))
+    assert list(risks) == ["old", "calm"] and risks.notna().all().all()
 
 
-def test_a_mistyped_year_in_training_is_named():
+def test_a_table_in_fahrenheit_gets_no_numbers_even_with_one_value_a_stay(
+    run, tmp_path
+):
+    events = ward(1, 30)[0].query("time <= 20")
+    is_temp = events["variable"] == "temp"
+    events = events.assign(value=events["value"].mask(is_temp, lambda c: c * 1.8 + 32))
+    events.to_csv(tmp_path / "new.csv")
+    with pytest.warns(UserWarning, match="No score for 30 stay"):
+        predict(run.folder, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
+    written = pd.read_csv(tmp_path / "out.csv")
+    assert written[["old", "calm"]].isna().all().all()
+    assert written["not_scored"].str.contains("'temp' .* another unit").all()
+
+
+def test_an_empty_series_gets_no_number(run):
+    series = {
+        "none": np.zeros((5, 8)),
+        "some": Cohort.from_table(*ward(1)).test.series[0],
+    }
+    with pytest.warns(UserWarning, match="no measurement: 'none'"):
+        risks = predict_labels(run.model, series)
+    assert risks["old"].isna().tolist() == [True, False]
+
+
+def test_a_table_that_is_unlike_trainings_as_a_whole(run):
+    events = ward(1, 30)[0]
+    with pytest.warns(UserWarning, match="No stay has 'temp'"):
+        predict_labels(run.model, events[events["variable"] != "temp"])
+    in_days = events.assign(time=events["time"] / 24)
+    with pytest.raises(InputError, match="No stay passes 2 hours.*--time-unit days"):
+        predict_labels(run.model, in_days)
+    pd.testing.assert_frame_equal(
+        predict_labels(run.model, in_days, time_unit="days"),
+        predict_labels(run.model, events),
+    )
+
+
+def test_a_stay_with_a_mistyped_year_is_left_out_of_training():
     events, labels = ward(0, 30)
     events.loc[60, "time"] += 8760
-    with pytest.warns(UserWarning, match=r"1 stay\(s\) \('2'\) have a gap.*'temp'"):
-        Cohort.from_table(events, labels)
+    with pytest.warns(
+        UserWarning, match=r"1 stay\(s\) with a gap .*mistyped date: '2'"
+    ):
+        cohort = Cohort.from_table(events, labels)
+    assert len(cohort.stays) == 29 and cohort.steps == 33
 
 
 def test_all_unknown_variables_are_named(run):
-    with pytest.raises(InputError, match="row 1 .* nothing of 'tmep', 'Age'"):
+    with pytest.raises(InputError, match="row 1: .* nothing of 'tmep', 'Age'"):
         predict_labels(run.model, table("1,0,temp,37 / 1,0,tmep,37 / 1,0,Age,50"))
 
 
@@ -130,7 +161,7 @@ def test_scores_join_to_the_table_by_id(run, kind):
 
 
 def test_a_label_named_like_an_average_is_refused_before_training(tmp_path):
-    events, labels = ward(0, 20)
+    events, labels = ward(0, 40)
     cohort = Cohort.from_table(events, labels.rename(columns={"old": "Micro average"}))
     with pytest.raises(InputError, match="'Micro average'.*Rename"):
         study_phenotyping(cohort, tmp_path)
@@ -151,6 +182,19 @@ def test_the_command_scores_durations_and_writes_a_row_for_each_stay(run, tmp_pa
     np.testing.assert_allclose(written, predict_labels(run.model, events), 1e-5)
 
 
+def test_the_command_writes_parquet_that_only_its_owner_can_read(run, tmp_path):
+    events, out = ward(1, 4)[0], tmp_path / "new" / "risks.parquet"
+    events[:50].to_csv(tmp_path / "a.csv")
+    events[50:].to_parquet(tmp_path / "b.parquet")
+    predict(run.folder, tmp_path / "a.csv", tmp_path / "b.parquet", "--out", out)
+    written = pd.read_parquet(out).set_index("stay")
+    np.testing.assert_allclose(written, predict_labels(run.model, events), 1e-6)
+    assert (out.stat().st_mode & 0o777, out.parent.stat().st_mode & 0o777) == (
+        0o600,
+        0o700,
+    )
+
+
 @pytest.mark.parametrize(
     ("out", "message"),
     [
@@ -158,6 +202,7 @@ def test_the_command_scores_durations_and_writes_a_row_for_each_stay(run, tmp_pa
         ("run/metrics.json", "belongs to the run"),
         ("run/run.json", "belongs to the run"),
         ("link.csv", "belongs to the run"),
+        ("risks.xlsx", "as .csv or .parquet"),
         ("other.keras", "name of a model"),
         ("stays/deep/ICUSTAYS.csv", "is an input"),
         ("linked.csv", "is an input"),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_caps.experiments import Cohort, InputError
-from keras_caps.experiments.clinical.data import event_tables, splitting
+from keras_caps.experiments.clinical.data import splitting, variables
 from keras_caps.experiments.clinical.held_out import CrossValidation
 from keras_caps.experiments.clinical.report.sample import Sample
 from tests.planted_stays import planted_tables
@@ -110,7 +110,11 @@ def test_a_cutoff_is_the_same_as_deleting_the_later_events(tmp_path, monkeypatch
         (until, 5, events["id"].map(ends).clip(upper=7)),
     ]:
         is_late = events["time"] > last
-        expected = Cohort.from_table(events[~is_late], labels)
+        ends_in_hours = (labels["id"].map(ends) * (table is until)).replace(0, 99)
+        cut = labels.assign(
+            prediction_time=ends_in_hours.clip(upper=7 if window else 99)
+        )
+        expected = Cohort.from_table(events[~is_late], cut.assign(end_time=40))
         timed.to_csv(tmp_path / "e.csv", sep=";")
         table.to_csv(tmp_path / "l.csv", sep=";", decimal=",")
         timed.to_parquet(tmp_path / "e.parquet")
@@ -120,7 +124,9 @@ def test_a_cutoff_is_the_same_as_deleting_the_later_events(tmp_path, monkeypatch
             cohort = Cohort.from_table(*pair, window=window)
             assert cohort.fingerprint() == expected.fingerprint()
             assert cohort.channel_names == expected.channel_names
-            assert list(cohort.account.values()) == [is_late.sum()]
+            assert cohort.account == {
+                "Events after the time of prediction": is_late.sum()
+            }
 
 
 def test_hours_and_durations_may_be_mixed_between_the_tables(read):
@@ -175,7 +181,8 @@ def test_each_kind_of_label(read):
 
 def test_what_is_left_out_is_counted(read):
     events = f"{THREE} / a,9,t,1 / a,1,t, / late,9,t,37 / other,0,t,37 / other,1,t,"
-    labels = "id,prediction_time,y / a,5,1 / b,5,0 / c,5,0 / late,5,1 / none,5,1"
+    labels = "id,prediction_time,y,end_time / a,5,1, / b,5,0,5 / c,5,0,7"
+    labels += " / late,5,1, / none,5,1,"
     with pytest.warns(UserWarning) as caught:
         sample, *_ = read(events, labels, drop_unmatched=True)
     assert sorted(sample.stays.index) == ["a", "b", "c"]
@@ -187,7 +194,6 @@ def test_what_is_left_out_is_counted(read):
         "Events without a value": 1,
     }
     assert len(caught) == 4
-    assert "with no other" not in str(caught[0].message)
 
 
 @pytest.mark.parametrize(
@@ -197,21 +203,25 @@ def test_what_is_left_out_is_counted(read):
         (THREE, "id,y / a,1.5 / b,-1 / c,9", "stay 'b': '-1' may stand for unknown"),
         (THREE, "id,y / a,yes / b,yse / c,no", "stay 'b': 'yse' is unlike"),
         (THREE, "id,y / a,3.5 / b,>30 / c,1", "stay 'b': '>30' is unlike"),
-        (THREE, 'id,y / a,"1,250" / b,2.5 / c,3', "stay 'a': '1,250' is unlike"),
+        (THREE, 'id,y / a,"1,250" / b,2.5 / c,3', "1,250 may be 1250 or 1.25"),
         (THREE, 'id,y / a,"1.204,5" / b,"2,5" / c,', "'1.204,5' is not a plain number"),
         (THREE, "id,y / a,home. / b,home / c,died", "one spelling"),
         (THREE, "id,y / a,Home / b,home / c,died", "one spelling"),
         (THREE, "id,y / a,home / b,home / c,home", "two or more classes"),
-        (THREE, "id,y,subject_id / a,1,11 / b,0,12 / c,1,13", "looks like an id"),
+        (THREE, "id,y,hadm_id / a,1,11 / b,0,12 / c,1,13", "looks like an id"),
         (THREE, "id,patient / a,1 / b,2 / c,3", "no column to predict"),
-        (THREE, "id,patient,y / a,1,1 / b,,0 / c,3,1", "row 2 .* patient is empty"),
+        (
+            THREE,
+            "id,patient,y / a,1,1 / b,,0 / c,3,1",
+            "(line 3|row 1), column patient: the id is empty",
+        ),
         (
             THREE,
             "id,patient,split,y / a,7,train,1 / b,7,test,0 / c,3,validation,1",
             "more than one split, such as '7'",
         ),
         (THREE, "id,prediction_time,y / a,1,1 / b,,0 / c,1,1", "'b': it is empty"),
-        (THREE, "id,prediction_time,y / a,2024-01-31,1", "Give both in one form"),
+        ("a,0,t,1", "id,prediction_time,y / a,2024-01-31,1", "Give both in one form"),
         (
             "a,2024-01-31 13:00+01:00,t,1",
             "id,prediction_time,y / a,2024-01-31 13:00,1",
@@ -220,11 +230,16 @@ def test_what_is_left_out_is_counted(read):
         (f"{THREE} / 007,0,t,1", "id,y / a,1 / 7,0", "'007' in the events and '7'"),
         (THREE, "id,y / x,1", "3 id.s. have events and no row of labels"),
         (
-            f"{THREE} / c,1,t,high",
-            "id,y / c,1",
-            "not a finite number, as others of 't'",
+            THREE,
+            "id,y,SAPS II / a,1,20 / b,0,31 / c,0,9",
+            "'SAPS II' is probably no out",
         ),
-        ("a,0,troponin,<0.01", "id,y / a,1", "column value"),
+        (
+            "a,,sex,1 / b,,sex,2 / c,,sex,2",
+            "id,y / a,1 / b,0 / c,0",
+            "'sex' holds 1, 2",
+        ),
+        (THREE, "id,y,Sex / a,1,1 / b,0,2 / c,0,2", "'Sex' holds 1, 2. Write 0 for"),
     ],
 )
 def test_what_is_unclear_is_refused(read, events, labels, message):
@@ -233,7 +248,7 @@ def test_what_is_unclear_is_refused(read, events, labels, message):
 
 
 def test_free_text_is_not_taken_for_categories(read):
-    count = event_tables.MAX_CATEGORIES + 1
-    events = " / ".join(f"a,0,t,{30 + n / 10} C" for n in range(count))
+    count = variables.MAX_CATEGORIES + 1
+    events = " / ".join(f"a,0,t,note {n}" for n in range(count))
     with pytest.raises(InputError, match="'t' has over 100 categories"):
         read(events, "id,y / a,1")

@@ -133,7 +133,7 @@ def test_a_number_comes_back_from_its_rank_and_classes_sum_to_one():
     kinds = LabelKinds(["a=x", "a=y", "days"], {"a": "class", "days": "number"})
     labels = np.stack([DIED, ~DIED, DAYS - 4], axis=1).astype("float32")
     labels[0, 2] = np.nan
-    outputs = kinds.outputs(labels)
+    outputs = kinds.outputs(labels, smallest_group=1)
     targets = as_targets(labels, outputs)
     assert targets[0, 2] == -1
     ranks = (stats.rankdata(DAYS[1:]) - 0.5) / 599

@@ -104,7 +104,8 @@ class IcuBuilder(SourcedBuilder, skip_registration=True):  # type: ignore[call-a
         elif benchmark.clean:
             raise DataError(
                 f"{inner} is the benchmark's output, which already has its bugs in the "
-                "values and labels. The clean config needs the raw tables."
+                "values and labels. The clean config needs the raw tables. To use this "
+                "folder as it is, name the config benchmark (--config benchmark)."
             )
         else:
             self._found = found = BenchmarkFolder.find(inner)
@@ -157,7 +158,8 @@ class IcuBuilder(SourcedBuilder, skip_registration=True):  # type: ignore[call-a
         source: PathLike,
         *,
         resources: PathLike | None = None,
-        config: str = "benchmark",
+        config: str | None = None,
+        encoding: str | None = None,
         data_dir: PathLike | None = None,
     ) -> Self:
         """Builds the dataset, or finds it built from the same files.
@@ -167,17 +169,23 @@ class IcuBuilder(SourcedBuilder, skip_registration=True):  # type: ignore[call-a
                 above.
             resources: The folder with those of the benchmark's resource files that are
                 not beside the tables. By default they are downloaded.
-            config: `"benchmark"` or `"clean"`.
+            config: `"benchmark"` or `"clean"`. By default the first for MIMIC-III, and
+                the second for MIMIC-IV.
+            encoding: That of the tables' text, if it is not UTF-8.
             data_dir: Where prepared datasets are kept. By default, where TFDS keeps
                 them.
 
         Raises:
             DataError: If a file is missing or cannot be used.
         """
-        if config not in CONFIGS:
+        if config is not None and config not in CONFIGS:
             raise DataError(f"config must be benchmark or clean. Received: {config!r}")
         builder = cls(
-            source=source, resources=resources, config=config, data_dir=data_dir
+            source=source,
+            resources=resources,
+            config=config,
+            encoding=encoding,
+            data_dir=data_dir,
         )
         builder.download_and_prepare()
         return builder
@@ -209,7 +217,7 @@ class IcuBuilder(SourcedBuilder, skip_registration=True):  # type: ignore[call-a
         *,
         stays: int = writing.DEFAULT_STAYS,
         seed: int = 0,
-        config: str = "benchmark",
+        config: str | None = None,
         data_dir: PathLike | None = None,
     ) -> Self:
         """Simulates a cohort under the data folder, and builds it like the real one."""

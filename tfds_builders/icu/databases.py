@@ -29,6 +29,7 @@ class Database:
         test_list: The resource file that flags the test patients.
         validation_list: The one that flags the validation patients.
         definitions: The one that maps diagnosis groups to their codes.
+        default_config: The config that is built unless another is named.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Database:
     test_list: str
     validation_list: str
     definitions: str
+    default_config: str
 
 
 _ADMISSION = ("SUBJECT_ID", "HADM_ID")
@@ -112,6 +114,7 @@ MIMIC3 = Database(
     test_list="testset.csv",
     validation_list="valset.csv",
     definitions="hcup_ccs_2015_definitions.yaml",
+    default_config="benchmark",
 )
 MIMIC4 = Database(
     name="MIMIC-IV",
@@ -148,5 +151,7 @@ MIMIC4 = Database(
     test_list="testset_iv.csv",
     validation_list="valset_iv.csv",
     definitions="icd_9_10_definitions_2.yaml",
+    # Its benchmark misses most ICD-10 codes, and drops laboratory glucose.
+    default_config="clean",
 )
 DATABASES = (MIMIC3, MIMIC4)

@@ -37,17 +37,20 @@ def _refuse_nesting(path: Path, events: Iterable[yaml.Event]) -> None:
 
 
 def _load_yaml(path: Path) -> object:
-    with File(path).open() as (stream, _):
+    file = File(path, encoding="utf-8")
+    with file.open() as (stream, _):
         content = stream.read(_MAX_DEFINITIONS_BYTES + 1)
-    files.refuse_web_page(File(path), content[:200])
+    files.refuse_web_page(file, content[:200])
     if len(content) > _MAX_DEFINITIONS_BYTES:
         raise files.beyond_limit(path, _MAX_DEFINITIONS_BYTES)
     try:
         # The base loader leaves scalars as text, so that 0031 is not read as octal.
         loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        text = content.decode(errors="replace")
+        text = content.decode()
         _refuse_nesting(path, yaml.parse(text, loader))
         return yaml.load(text, loader)
+    except UnicodeError:
+        raise DataError(f"{path} is not UTF-8 text. Use the original file.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
@@ -82,7 +85,7 @@ def read_groups(path: Path, icd10_path: Path | None = None) -> Groups:
 
 def _read_icd10(path: Path, ids: list[str], definitions: Path) -> dict[str, int | None]:
     """`ids` are the numbers that CCS gives the labels' groups."""
-    file = File(path)
+    file = File(path, encoding="utf-8")
     columns = _HCUP_COLUMNS if has_column(file, _HCUP_COLUMNS[0]) else _EXTRACT_COLUMNS
     rows = Table(file, columns).read()
     # HCUP puts single quotes around both.

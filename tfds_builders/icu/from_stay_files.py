@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from tfds_builders.account import SPLITS, Account
 from tfds_builders.errors import DataError
-from tfds_builders.hourly import last_steps
+from tfds_builders.hourly import Crop
 from tfds_builders.icu import resources
 from tfds_builders.icu import variables as v
 from tfds_builders.icu.benchmarks import MORTALITY, MORTALITY_HOURS, Benchmark
@@ -272,7 +272,7 @@ def new_stays(
     where: Path,
     benchmark: Benchmark,
     account: Account,
-    steps: int | None,
+    crop: Crop,
 ) -> list[tuple[str, np.ndarray]]:
     reader = _StayReader(benchmark.channels, account)
     lengths, window = functools.cache(_listed_lengths), benchmark.task.hours
@@ -287,7 +287,7 @@ def new_stays(
                 short.append(name)
             else:
                 series = reader.series(path, window or length)
-                stays.append((name, last_steps(series, steps)))
+                stays.append((name, crop(series)))
     if short:
         message = (
             f"{where}: by the list files, {len(short):,} stay(s) are shorter than "

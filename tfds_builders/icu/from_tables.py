@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tfds_builders.account import SPLITS, Account
-from tfds_builders.hourly import last_steps
+from tfds_builders.hourly import Crop
 from tfds_builders.icu import cohort, deaths, resources
 from tfds_builders.icu.benchmarks import Benchmark, Task
 from tfds_builders.icu.channels import EPSILON
@@ -120,14 +120,14 @@ def labelled_stays(
 
 
 def new_stays(
-    tables: RawTables, benchmark: Benchmark, account: Account, steps: int | None
+    tables: RawTables, benchmark: Benchmark, account: Account, crop: Crop
 ) -> list[tuple[str, np.ndarray]]:
     tables.check_headers()
     stays = _read_cohort(tables, benchmark.task, account)
     store = read_events(tables, stays, benchmark.channels, account)
     usable = _long_enough(stays, benchmark.task, account)
     whole = _series(store, usable, benchmark, account)
-    series = {stay: last_steps(one, steps) for stay, one in whole}
+    series = {stay: crop(one) for stay, one in whole}
     if not series:
         raise cohort.nothing_left(tables, account)
     if len(series) < account.stays["read"]:

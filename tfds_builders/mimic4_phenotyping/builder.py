@@ -8,3 +8,4 @@ class Mimic4Phenotyping(IcuBuilder):
     """Reads `source` or TFDS's `manual_dir`: raw tables, or the benchmark's output."""
 
     BENCHMARK = BENCHMARKS["mimic4_phenotyping"]
+    DEFAULT_BUILDER_CONFIG_NAME = BENCHMARK.database.default_config

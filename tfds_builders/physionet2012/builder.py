@@ -77,18 +77,22 @@ class Physionet2012(SourcedBuilder):
 
 
 def prepare(
-    source: PathLike | None = None, *, data_dir: PathLike | None = None
+    source: PathLike | None = None,
+    *,
+    encoding: str | None = None,
+    data_dir: PathLike | None = None,
 ) -> Physionet2012:
     """Builds the dataset, or finds it built from the same files.
 
     Args:
         source: The folder with the three outcome files and the three sets, packed or
             not. By default they are downloaded (20 MB).
+        encoding: That of the files' text, if it is not UTF-8.
         data_dir: Where prepared datasets are kept. By default, where TFDS keeps them.
 
     Raises:
         DataError: If a file is missing or cannot be used.
     """
-    builder = Physionet2012(source=source, data_dir=data_dir)
+    builder = Physionet2012(source=source, encoding=encoding, data_dir=data_dir)
     builder.download_and_prepare()
     return builder

@@ -29,6 +29,7 @@ class Dates:
     second: np.ndarray
     third: np.ndarray
     clock: np.ndarray  # Seconds since midnight; negative if impossible.
+    has_clock: np.ndarray
 
     @classmethod
     def split(cls, text: pa.Array) -> "Dates":
@@ -61,6 +62,7 @@ class Dates:
             second=number("second") + month,
             third=number("third"),
             clock=np.where(possible, hour * 3600 + minute * 60 + second, -1),
+            has_clock=pc.binary_length(part("hour")).to_numpy() > 0,
         )
 
     @property

@@ -1,5 +1,6 @@
 """Finds the header of a CSV file, and cuts the rest into blocks of whole records."""
 
+import codecs
 import csv
 import dataclasses
 import functools
@@ -26,11 +27,16 @@ _QUOTED = rb'"(?:[^"]++|"")*+"'
 class Layout:
     """How a file is written. `offset` and `line` point at its first record."""
 
-    names: tuple[str, ...]
+    header: tuple[str, ...]
     delimiter: str = ","
     newline: bytes = b"\n"
     offset: int = 0
     line: int = 1
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """The `column_key` of each column."""
+        return tuple(map(column_key, self.header))
 
 
 def column_key(name: str) -> str:
@@ -44,14 +50,21 @@ def _head_lines(file: File) -> list[bytes]:
     refuse_web_page(file, head[:200])
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise DataError(f"{file} is a workbook or a zip archive. Save it as CSV.")
+    if b"\0" in head[:2]:  # As in UTF-16 without a byte-order mark.
+        raise file.undecodable()
     if not head.strip():
         raise DataError(f"{file} is empty: it has no header and no rows.")
     return head.splitlines(keepends=True)[:_MAX_TITLE_LINES]
 
 
-def _split(line: bytes, delimiter: str) -> list[str]:
-    text = line.decode(errors="replace").rstrip("\r\n")
-    return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+def _split(file: File, line: bytes, delimiter: str) -> tuple[str, ...]:
+    try:
+        # The head of the file may end inside a character.
+        text, _ = codecs.utf_8_decode(line.rstrip(b"\r\n"), "strict", False)
+    except UnicodeError:
+        raise file.undecodable() from None
+    fields = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    return tuple(field.strip() for field in fields)
 
 
 def _layouts(file: File) -> Iterator[tuple[Layout, Layout]]:
@@ -60,7 +73,7 @@ def _layouts(file: File) -> Iterator[tuple[Layout, Layout]]:
     for number, line in enumerate(_head_lines(file), start=1):
         newline = b"\r" if line.endswith(b"\r") else b"\n"
         for delimiter in _DELIMITERS:
-            names = tuple(map(column_key, _split(line, delimiter)))
+            names = _split(file, line, delimiter)
             yield (
                 Layout(names, delimiter, newline, offset + len(line), number + 1),
                 Layout(names, delimiter, newline, offset, number),
@@ -69,10 +82,14 @@ def _layouts(file: File) -> Iterator[tuple[Layout, Layout]]:
 
 
 def find_header(file: File, wanted: Collection[str]) -> Layout:
-    """Takes the early line that names most of the `wanted` keys as the header."""
+    """Takes the early line that names most of the `wanted` keys as the header.
+
+    If no line names any, it takes the first of those with the most fields.
+    """
     best, most = Layout(()), 0
     for layout, _ in _layouts(file):
-        if (count := len(set(wanted).intersection(layout.names))) > most:
+        count = len(set(wanted).intersection(layout.names))
+        if count > most or (not most and len(layout.header) > len(best.header)):
             best, most = layout, count
         if most == len(wanted):
             break
@@ -85,7 +102,7 @@ def find_first_record(file: File, keys: Sequence[str]) -> Layout:
         if len(layout.names) >= len(keys) and layout.names[0][:1].isdigit():
             extra = len(layout.names) - len(keys)
             if not any(layout.names[len(keys) :]):
-                return dataclasses.replace(layout, names=(*keys, *[""] * extra))
+                return dataclasses.replace(layout, header=(*keys, *[""] * extra))
             break
     raise DataError(f"{file} does not have lines of {len(keys)} numbers.")
 

@@ -1,7 +1,8 @@
-"""Finds files, and opens them whatever their compression or text encoding."""
+"""Finds files, and opens them whatever their compression."""
 
 import codecs
 import contextlib
+import contextvars
 import dataclasses
 import gzip
 import io
@@ -26,12 +27,31 @@ _TABLE_SUFFIX = re.compile(r"\.((csv|tsv|txt)(\.gz)?|parquet|pq)$", re.IGNORECAS
 _ARCHIVE_SUFFIX = re.compile(r"\.(tar|tar\.gz|tgz|zip)$", re.IGNORECASE)
 _DAMAGE = (
     EOFError,
-    UnicodeError,
     gzip.BadGzipFile,
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
 )
+
+
+_ENCODING = contextvars.ContextVar("encoding", default="utf-8")
+
+
+@contextlib.contextmanager
+def encoded_as(encoding: str | None) -> Iterator[None]:
+    """Gives every `File` that is made in the block this encoding, by default UTF-8."""
+    encoding = encoding or "utf-8"
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise DataError(
+            f"There is no encoding {encoding!r}. Give one such as cp1252 or utf-16."
+        ) from None
+    token = _ENCODING.set(codecs.lookup(encoding).name)
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +60,16 @@ class File:
 
     path: Path
     content: bytes | None = dataclasses.field(default=None, repr=False)
+    encoding: str = dataclasses.field(default_factory=_ENCODING.get)
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def undecodable(self) -> DataError:
+        return DataError(
+            f"{self} is not {self.encoding.upper()} text. Save it as UTF-8, or name "
+            "its `encoding` (--encoding), such as cp1252 or utf-16."
+        )
 
     @contextlib.contextmanager
     def open_raw(self) -> Iterator[IO[bytes]]:
@@ -55,22 +82,23 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[Any, Callable[[], int]]]:
-        """Gives the unpacked bytes, and a function that tells the position on disk."""
+        """Gives the text as UTF-8, and a function that tells the position on disk."""
         with self.open_raw() as raw:
             stream: Any = raw
             # Browsers unpack a download and keep its name, so go by the content.
             if _peek(stream).startswith(_GZIP):
                 stream = gzip.GzipFile(fileobj=raw)
-            start = _peek(stream)
-            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            if self.encoding != "utf-8":
+                source = pa.PythonFile(stream, mode="r")
                 stream = io.BufferedReader(
-                    pa.transcoding_input_stream(
-                        pa.PythonFile(stream, mode="r"), "utf-16", "utf-8"
-                    )
+                    pa.transcoding_input_stream(source, self.encoding, "utf-8")
                 )
-            elif start.startswith(codecs.BOM_UTF8):
+            elif _peek(stream).startswith(codecs.BOM_UTF8):
                 stream.read(len(codecs.BOM_UTF8))
-            yield stream, raw.tell
+            try:
+                yield stream, raw.tell
+            except UnicodeError:
+                raise self.undecodable() from None
 
     def size(self) -> int:
         with self.open_raw() as raw:

@@ -15,6 +15,7 @@ from tfds_builders.reading.rows import Rows
 from tfds_builders.reading.table import Table
 
 VALUE_COLUMNS = ("boolean_value", "integer_value", "float_value", "categorical_value")
+_SPLITS = {"train", "tuning", "held_out"}
 _TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0}
 
 Result = TypeVar("Result")
@@ -43,7 +44,9 @@ def data_files(folder: Path) -> list[Path]:
 
 def map_events(path: Path, work: Callable[[Rows], Result]) -> Iterator[Result]:
     columns, values = ["subject_id", "time", "code"], ["numeric_value", "text_value"]
-    return Table(File(path), columns, optional=values).map(work, lambda _: None)
+    return Table(File(path), columns, optional=[*values, "unit"]).map(
+        work, lambda _: None
+    )
 
 
 def moments(rows: Rows, column: str, *, optional: bool = False) -> np.ndarray:
@@ -61,27 +64,42 @@ def moments(rows: Rows, column: str, *, optional: bool = False) -> np.ndarray:
     return times
 
 
-def find_task(folder: Path, given: Path | None) -> Path:
-    """Gives the file or folder of labels: a path, or a name under `labels/`."""
-    if given is not None and given.expanduser().exists():
-        return given.expanduser()
+def find_task(folder: Path, given: Path | None) -> tuple[str, Path]:
+    """Gives the task's name and labels. `given` is a path, or a name in `labels/`."""
     home = folder / "labels"
-    tasks = {
-        task_name(path): path
-        for path in (files.entries(home) if home.is_dir() else [])
-        if path.is_dir() or files.table_stem(path)
-    }
+    # A task's shards may lie in folders named after the splits, or as the events' do.
+    shards = {path.parent.name for path in data_files(folder)} - {"data"} | _SPLITS
+
+    def is_task(path: Path) -> bool:
+        return not path.is_dir() or any(
+            files.table_stem(inner) or inner.name in shards or inner.name.isdigit()
+            for inner in files.entries(path)
+        )
+
+    def tasks_in(parent: Path, depth: int = files.MAX_DEPTH) -> Iterator[Path]:
+        for path in files.entries(parent) if parent.is_dir() and depth else []:
+            if not is_task(path):
+                yield from tasks_in(path, depth - 1)
+            elif path.is_dir() or files.table_stem(path):
+                yield path
+
+    if given is not None and (path := given.expanduser()).exists():
+        if is_task(path):
+            return _without_suffix(Path(path.absolute().name)), path
+        home, given = path, None
+    tasks = {_without_suffix(path.relative_to(home)): path for path in tasks_in(home)}
     if given is None and len(tasks) == 1:
-        return tasks.popitem()[1]
-    if given is not None and given.parent == Path() and task_name(given) in tasks:
-        return tasks[task_name(given)]
+        return tasks.popitem()
+    if given is not None and (name := _without_suffix(given)) in tasks:
+        return name, tasks[name]
     choice = f"one of {', '.join(tasks)}, or " if tasks else ""
     start = f"{home} has {len(tasks)} tasks" if given is None else f"{given} is no task"
     raise DataError(f"{start}. Give as the labels {choice}a file of MEDS labels.")
 
 
-def task_name(path: Path) -> str:
-    return path.name[: len(files.table_stem(path) or path.name)]
+def _without_suffix(path: Path) -> str:
+    stem = path.name[: len(files.table_stem(path) or path.name)]
+    return (path.parent / stem).as_posix()
 
 
 def _label_values(rows: Rows, column: str) -> np.ndarray:

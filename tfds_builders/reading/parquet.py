@@ -11,8 +11,10 @@ from tfds_builders.errors import DataError
 from tfds_builders.reading.files import File
 
 BATCH_ROWS = 1 << 17
-# A column may unpack to this much for each batch of rows: 1 KiB a cell.
+# A batch has fewer rows where a column of it would unpack to more than this.
 MAX_BATCH_BYTES = 128 << 20
+# A column's cells may be this long on average, as a line of a CSV file may.
+MAX_CELL_BYTES = 1 << 20
 
 
 def is_parquet(file: File) -> bool:
@@ -34,18 +36,25 @@ def opened(
 
 
 def batches(file: File, columns: list[str]) -> Iterator[pa.Table]:
-    packed = _checked_dictionaries(file, columns)
+    packed, cell_bytes = _survey(file, columns)
     with opened(file, packed) as parquet:
         for batch in parquet.iter_batches(
-            BATCH_ROWS, columns=columns, use_threads=False
+            _rows_at_once(cell_bytes), columns=columns, use_threads=False
         ):
-            unpacked = [_unpacked(file, name, batch[name]) for name in columns]
-            yield pa.table(unpacked, columns)
+            # A dictionary holds a long cell once, and unpacking repeats it.
+            size = _rows_at_once(max(_cell_bytes(file, n, batch[n]) for n in columns))
+            for start in range(0, len(batch), size):
+                cells = (batch[name][start : start + size] for name in columns)
+                yield pa.table(list(map(_unpacked, cells)), columns)
 
 
-def _checked_dictionaries(file: File, columns: list[str]) -> list[str]:
-    """Gives the text columns that hold each distinct cell once, however often used."""
-    packed = set(columns)
+def _rows_at_once(cell_bytes: float) -> int:
+    return min(BATCH_ROWS, int(MAX_BATCH_BYTES / max(cell_bytes, 1)))
+
+
+def _survey(file: File, columns: list[str]) -> tuple[list[str], float]:
+    """Gives the text columns that have a dictionary, and the largest mean cell size."""
+    packed, largest = set(columns), 0.0
     with opened(file) as parquet:
         for name in columns:
             if pa.types.is_nested(parquet.schema_arrow.field(name).type):
@@ -53,30 +62,34 @@ def _checked_dictionaries(file: File, columns: list[str]) -> list[str]:
                     f"{file}, column {name}: expected text, numbers or times."
                 )
         for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-            limit = MAX_BATCH_BYTES * max(1, group.num_rows / BATCH_ROWS)
             for chunk in map(group.column, range(group.num_columns)):
-                name = chunk.path_in_schema
-                if name in columns and chunk.total_uncompressed_size > limit:
-                    raise _too_large(file, name)
+                if (name := chunk.path_in_schema) in columns:
+                    size = chunk.total_uncompressed_size / max(group.num_rows, 1)
+                    largest = max(largest, _within_limit(file, name, size))
                 is_delta = any("DELTA" in encoding for encoding in chunk.encodings)
                 is_text = chunk.physical_type == "BYTE_ARRAY"
                 if is_delta or not (is_text and chunk.has_dictionary_page):
                     packed.discard(name)
-    return sorted(packed)
+    return sorted(packed), largest
 
 
-def _unpacked(file: File, name: str, cells: pa.Array) -> pa.Array:
-    if not pa.types.is_dictionary(cells.type):
-        return cells
-    with contextlib.suppress(pa.ArrowNotImplementedError):  # It is not text.
-        lengths = pc.binary_length(cells.dictionary).take(cells.indices)
-        if (pc.sum(lengths).as_py() or 0) > MAX_BATCH_BYTES:
-            raise _too_large(file, name)
-    return cells.dictionary_decode()
+def _cell_bytes(file: File, name: str, cells: pa.Array) -> float:
+    if pa.types.is_dictionary(cells.type):
+        with contextlib.suppress(pa.ArrowNotImplementedError):  # It is not text.
+            lengths = pc.binary_length(cells.dictionary).take(cells.indices)
+            size = (pc.sum(lengths).as_py() or 0) / max(len(cells), 1)
+            return _within_limit(file, name, size)
+    return 0
 
 
-def _too_large(file: File, column: str) -> DataError:
-    return DataError(
-        f"{file}, column {column}: the cells are beyond the limit of "
-        f"{MAX_BATCH_BYTES >> 20} MiB for {BATCH_ROWS:,} rows."
-    )
+def _unpacked(cells: pa.Array) -> pa.Array:
+    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+
+def _within_limit(file: File, column: str, cell_bytes: float) -> float:
+    if cell_bytes >= MAX_CELL_BYTES:
+        raise DataError(
+            f"{file}, column {column}: the cells are beyond the limit of "
+            f"{MAX_CELL_BYTES >> 20} MiB each."
+        )
+    return cell_bytes

@@ -21,7 +21,9 @@ MISSING = frozenset(
     ["", "NA", "N/A", "n/a", "NaN", "nan", "-NaN", "-nan", "NULL", "null", "<NA>"]
     + ["#NA", "#N/A", "#N/A N/A", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
 )
-_NO_VALUE = pa.array(sorted(MISSING | {"None", "NaT", r"\N"}))
+# How pandas, spreadsheets and databases write an empty cell.
+EMPTY = MISSING | {"None", "NaT", r"\N"}
+_NO_VALUE = pa.array(sorted(EMPTY))
 _NULL = pa.scalar(None, pa.string())
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0{1,2})?", re.ASCII)
 _EXPONENT = re.compile(r"-?\d\.(\d+)[eE]\+?(\d{1,2})", re.ASCII)
@@ -60,7 +62,7 @@ class Rows:
         blank = np.ones(len(self), bool)
         for column in self.cells.column_names:
             cells = self.stored(column)
-            if pa.types.is_binary(cells.type):
+            if cells.type in (pa.binary(), pa.string(), pa.large_string()):
                 blank &= pc.binary_length(cells).fill_null(0).to_numpy() == 0
             else:
                 blank &= _to_numpy(cells.is_null())
@@ -102,11 +104,7 @@ class Rows:
                 raise DataError(
                     f"{self.file}, column {column}: expected text, numbers or times."
                 ) from None
-            # Not UTF-8, so a spreadsheet on Windows wrote it.
-            decoded = [
-                (c or b"").decode("cp1252", "replace") for c in cells.to_pylist()
-            ]
-            text = pa.array(decoded, pa.string())
+            raise self.file.undecodable() from None
         return text.fill_null("") if text.null_count else text
 
     def trimmed(self, column: str) -> pa.Array:
@@ -193,6 +191,17 @@ class Rows:
         text = self.present(column, optional)
         distinct = text.fill_null("").dictionary_encode()
         dates, index = Dates.split(distinct.dictionary), distinct.indices.to_numpy()
+        moments = self.moments_of(dates, index, column)
+        self.refuse(
+            np.isnat(moments) & _to_numpy(text.is_valid()),
+            column,
+            "the date is unreadable. Expected YYYY-MM-DD HH:MM:SS, with no time zone "
+            "or in UTC",
+        )
+        return moments
+
+    def moments_of(self, dates: Dates, index: np.ndarray, column: str) -> np.ndarray:
+        """Gives each row's moment, or NaT. `index` says which of `dates` a row has."""
         self.refuse(
             dates.short_year[index],
             column,
@@ -205,14 +214,7 @@ class Rows:
             "the date is ambiguous: it may be day/month or month/day, and no other "
             "shows whether the day or the month comes first. Export them as YYYY-MM-DD",
         )
-        moments = dates.seconds(bool(day_first))[index]
-        self.refuse(
-            np.isnat(moments) & _to_numpy(text.is_valid()),
-            column,
-            "the date is unreadable. Expected YYYY-MM-DD HH:MM:SS, with no time zone "
-            "or in UTC",
-        )
-        return moments
+        return dates.seconds(bool(day_first))[index]
 
     def clock_parts(self, column: str) -> int:
         """Gives 2 if some cell has seconds, 1 if some has a time of day, or else 0."""

@@ -29,17 +29,17 @@ Result = TypeVar("Result")
 _Piece = tuple[Callable[[], Rows], int]
 
 
-def _layout(file: File, keys: Sequence[str]) -> Layout:
+def layout_of(file: File, keys: Sequence[str]) -> Layout:
     if not parquet.is_parquet(file):
         return delimited.find_header(file, keys)
     with parquet.opened(file) as opened:
-        return Layout(tuple(map(column_key, opened.schema_arrow.names)))
+        return Layout(tuple(opened.schema_arrow.names))
 
 
 def has_column(file: File, column: str) -> bool:
     """Tells whether `file` is a readable table with that column."""
     try:
-        return column_key(column) in _layout(file, [column_key(column)]).names
+        return column_key(column) in layout_of(file, [column_key(column)]).names
     except DataError:
         return False
 
@@ -69,7 +69,7 @@ class Table:
         keys = list(map(column_key, columns))
         self._is_parquet = parquet.is_parquet(file)
         if has_header or self._is_parquet:
-            self._layout = _layout(file, keys)
+            self._layout = layout_of(file, keys)
         else:
             self._layout = delimited.find_first_record(file, keys)
         names = self._layout.names

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical.data import variable_profiles
+from keras_caps.experiments.clinical.data import splitting, variable_profiles
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.data.label_kinds import as_targets
-from keras_caps.experiments.clinical.data.table_stays import FIRST_READING
+from keras_caps.experiments.clinical.data.rules import FIRST_READING
 from keras_caps.experiments.clinical.data.windows import (
     last_windows,
     pick,
@@ -34,9 +34,11 @@ class EncodedCohort:
     def __init__(self, cohort: Cohort, steps: int) -> None:
         self.cohort = cohort
         self.steps = steps
-        carries = cohort.reading > FIRST_READING
-        self.carried = list(cohort.continuous.values()) if carries else []
-        self.outputs = cohort.kinds.outputs(cohort.train.labels)
+        self.carried = cohort.carried
+        self._patients = splitting.patients_in(cohort.stays, "train")
+        self.outputs = cohort.kinds.outputs(
+            cohort.train.labels, self._patients, cohort.smallest_group
+        )
         self._inputs: dict[str, list[np.ndarray]] = {}
 
     @functools.cached_property
@@ -48,12 +50,15 @@ class EncodedCohort:
             mask_channels=cohort.mask_channels,
             name="encoding",
         )
-        encoding.adapt(self._windows(self._some_training_stays()))
+        series, patients = self._some_training_stays()
+        encoding.adapt(self._windows(series), patients, cohort.smallest_group)
         return encoding
 
-    def _some_training_stays(self) -> Sequence[np.ndarray]:
+    def _some_training_stays(self) -> tuple[Sequence[np.ndarray], np.ndarray]:
+        """Their series and their patients."""
         series = self.cohort.train.series
-        return series[:: -(-len(series) // _STAYS_TO_ADAPT)]
+        stride = -(-len(series) // _STAYS_TO_ADAPT)
+        return series[::stride], self._patients[::stride]
 
     @functools.cached_property
     def _about(self) -> dict[str, Any]:
@@ -69,10 +74,13 @@ class EncodedCohort:
         if cohort.kinds.kinds:
             about |= {"kinds": cohort.kinds.kinds, "outputs": self.outputs}
         if "variables" in cohort.source:
+            series, patients = self._some_training_stays()
             means = variable_profiles.stay_means(
-                self._some_training_stays(), self.steps, self.carried, self.encoding
+                series, self.steps, self.carried, self.encoding
             )
-            about["profile"] = variable_profiles.as_stored(means, self.encoding)
+            about["profile"] = variable_profiles.as_stored(
+                means, self.encoding, patients
+            )
         return about
 
     def targets(self, split: str) -> np.ndarray:

@@ -12,13 +12,11 @@ import numpy as np
 
 from keras_caps.experiments.clinical import baselines, prediction
 from keras_caps.experiments.clinical.data import (
-    own_tables,
     splitting,
     variable_profiles,
 )
-from keras_caps.experiments.clinical.data.label_tables import LabelTable
+from keras_caps.experiments.clinical.data.events import FrameOrPath, Tables, name_of
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
-from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
 from keras_caps.experiments.clinical.phenotyping import METRICS_FORMAT
 from keras_caps.experiments.clinical.prediction import ModelOrPath
 from keras_caps.experiments.clinical.report import description, page, risks, score_lines
@@ -59,15 +57,17 @@ class Evaluation:
 
 def evaluate_model(
     model: ModelOrPath,
-    events: FrameOrPath,
+    events: Tables,
     labels: FrameOrPath | None,
     out: str | os.PathLike[str],
     *,
     recalibrate: bool = False,
     threshold: float | None = None,
     subgroups: Sequence[str] = (),
+    existing_scores: Sequence[str] = (),
     overwrite: bool = False,
     verbose: bool = True,
+    **table_options: Any,
 ) -> Evaluation:
     """Scores a model on every stay of two tables, into `metrics.json` and a report.
 
@@ -82,15 +82,18 @@ def evaluate_model(
             Its scores are cross-validated.
         threshold: The risk from which the report counts a stay as flagged.
         subgroups: Columns of the labels that the report gives scores by.
+        existing_scores: Those with a score, such as SAPS, for the report to compare.
         overwrite: Replace the results that are in `out`.
         verbose: Show progress on standard error.
+        **table_options: As for `predict_labels`.
     """
     prediction.refuse_to_erase(out, model, events, labels)
     model = prediction.load(model)
     about = model.get_layer(NAMES).about
     kinds = prediction.kinds_of(model)
     check_threshold(threshold, bool(kinds.risks))
-    sample = _sample(model, events, labels, subgroups)
+    roles = {"subgroups": subgroups, "existing_scores": existing_scores}
+    sample = _sample(model, events, labels, **roles, **table_options)
     settings = {
         "model": model.name,
         "trained on": about.get("data"),
@@ -157,7 +160,9 @@ def evaluate_model(
             variable_profiles.of_training(about.get("profile"), encoding),
         )
         metrics["shifted"] = list(shifts["variable"][shifts["has_shifted"]])
-        metrics["warnings"] = cautions = _cautions(about, sample)
+        metrics["warnings"] = cautions = (
+            [prediction.OF_SIMULATED] if about.get("simulated") else []
+        )
         metrics |= page.write_report(
             folder,
             alone.with_predictions(predicted),
@@ -170,37 +175,26 @@ def evaluate_model(
     return Evaluation(result, plain(metrics), folder.path)
 
 
-def _cautions(about: dict[str, Any], sample: Sample) -> list[str]:
-    cautions = [prediction.OF_SIMULATED] if about.get("simulated") else []
-    if about["source"].get("prediction_time") and not sample.source["prediction_time"]:
-        cautions.append(
-            "The model was trained with a prediction time, and these labels give none. "
-            "If the events go on past it, the scores are too high."
-        )
-    return cautions
-
-
-def _sample(
-    model: keras.Model, events: Any, given: Any, subgroups: Sequence[str]
-) -> Sample:
+def _sample(model: keras.Model, events: Any, given: Any, **options: Any) -> Sample:
     about, kinds = prediction.about_of(model), prediction.kinds_of(model)
     name = name_of(events, given)
-    events, given, account = own_tables.as_tables(events, given, about)
-    labels = LabelTable(given, subgroups)
+    own = prediction.read_for_model(model, events, given, drop_unknown=True, **options)
+    if (labels := own.labels) is None:
+        raise InputError("A table of events needs a table of labels.")
     labels.check_against(kinds)
-    own = prediction.read_own(model, events, labels, drop_unknown=True)
-    variables = own.stays.variables
+    variables = own.series.variables
     return Sample(
         name=name,
         simulated=False,
-        series=own.stays,
+        series=own.series,
         labels=labels.labels_as(own.ids, kinds),
         kinds=kinds,
-        stays=labels.facts.loc[own.ids].drop(columns="split", errors="ignore"),
+        stays=own.facts.drop(columns="split", errors="ignore"),
         continuous={v: (i, len(variables) + i) for i, v in enumerate(variables)},
-        demographics=own.stays.demographics,
-        source=dict(about["source"]) | {"prediction_time": labels.until is not None},
-        account=account | own.account,
+        demographics=own.series.demographics,
+        source=dict(about["source"])
+        | {"prediction_time": labels.until is not None or "already_cut" in options},
+        account=own.account,
         primary_label=about.get("primary_label"),
     )
 
@@ -210,7 +204,7 @@ def _apply(model: keras.Model, sample: Sample) -> list[np.ndarray]:
     raw = keras.tree.flatten(model.get_layer(NAMES).input)[0]
     summaries = prediction.encoding_of(model)(model.get_layer(WINDOW).output)[1]
     head = keras.Model(model.input, [model.output, raw, summaries])
-    return prediction.outputs_of(model, head, sample.series, sample.stays.index)
+    return prediction.outputs_of(model, head, sample.series)
 
 
 def _folds(assessment: Assessment) -> list[Sequence[np.ndarray]]:

@@ -12,10 +12,9 @@ import pandas as pd
 from tqdm import tqdm
 
 from keras_caps.experiments.clinical import attribution, effect_figure, prediction
-from keras_caps.experiments.clinical.data import event_columns, variable_profiles
-from keras_caps.experiments.clinical.data.label_tables import LabelTable
-from keras_caps.experiments.clinical.data.own_tables import OwnStays, as_tables
-from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
+from keras_caps.experiments.clinical.data import variable_profiles
+from keras_caps.experiments.clinical.data.events import FrameOrPath, Tables, name_of
+from keras_caps.experiments.clinical.data.own_tables import LoadedStays
 from keras_caps.experiments.clinical.prediction import ModelOrPath
 from keras_caps.experiments.clinical.report import figures
 from keras_caps.experiments.runs.csv_files import write_csv
@@ -56,7 +55,7 @@ class Explanation:
 
 def explain_model(
     model: ModelOrPath,
-    events: FrameOrPath,
+    events: Tables,
     out: str | os.PathLike[str],
     *,
     labels: FrameOrPath | None = None,
@@ -65,6 +64,7 @@ def explain_model(
     sample: int = 100,
     overwrite: bool = False,
     verbose: bool = True,
+    **table_options: Any,
 ) -> Explanation:
     """Divides a prediction among the measurements, into a table and a picture.
 
@@ -83,6 +83,7 @@ def explain_model(
         sample: Of a larger cohort, this many stays are drawn at random.
         overwrite: Replace the results that are in `out`.
         verbose: Show progress on standard error.
+        **table_options: As for `predict_labels`.
     """
     prediction.refuse_to_erase(out, model, events, labels)
     model = prediction.load(model)
@@ -95,17 +96,16 @@ def explain_model(
     if stay is not None and sample != (explain_model.__kwdefaults__ or {})["sample"]:
         raise InputError("`sample` is for a cohort, not for one stay.")
     generator, name = np.random.default_rng(0), name_of(events, labels)
-    events, labels, _ = as_tables(events, labels, about)
-    own = prediction.read_own(model, events, _wanted(labels, stay), drop_unknown=True)
-    chosen = np.sort(generator.permutation(len(own.stays))[:sample])
+    own = prediction.read_for_model(
+        model, events, labels, stay=stay, drop_unknown=True, **table_options
+    )
+    chosen = np.sort(generator.permutation(len(own.series))[:sample])
     outputs = _BY_HOUR, _BY_VARIABLE, _PICTURE
     settings = {"model": model.name, "data": name, "label": label}
     with RunFolder(out, settings, outputs=outputs, overwrite=overwrite) as folder:
-        column, stays = names.index(label), own.stays[chosen]
-        found = prediction.outputs_of(model, model, stays, stays.names)[0][:, column]
-        each = _each_stay(
-            model, dataclasses.replace(own, stays=stays), column, generator
-        )
+        column, stays = names.index(label), own.series[chosen]
+        found = prediction.outputs_of(model, model, stays)[0][:, column]
+        each = _each_stay(model, own.take(chosen), column, generator)
         bar = tqdm(
             each, total=len(stays), leave=False, disable=None if verbose else True
         )
@@ -133,13 +133,6 @@ def explain_model(
     )
 
 
-def _wanted(labels: FrameOrPath | None, stay: Any) -> LabelTable | None:
-    if stay is None:
-        return None if labels is None else LabelTable(labels)
-    table = LabelTable(pd.DataFrame({"id": [stay]}) if labels is None else labels)
-    return table.only(event_columns.stay_name(stay))
-
-
 def _usual_values(model: keras.Model) -> np.ndarray:
     """NaN for a variable that tells something just by being there."""
     about, encoding = model.get_layer(NAMES).about, prediction.encoding_of(model)
@@ -151,12 +144,12 @@ def _usual_values(model: keras.Model) -> np.ndarray:
 
 
 def _each_stay(
-    model: keras.Model, own: OwnStays, column: int, generator: np.random.Generator
+    model: keras.Model, own: LoadedStays, column: int, generator: np.random.Generator
 ) -> Iterator[tuple[pd.DataFrame, float]]:
     """A row for each of a stay's measurements, and its reference's prediction."""
-    stays, steps = own.stays, model.get_layer(WINDOW).steps
+    stays, steps = own.series, model.get_layer(WINDOW).steps
     variables, usual = stays.variables, _usual_values(model)
-    is_static = np.isin(variables, list(own.table.static_variables()))
+    is_static = np.isin(variables, list(own.static))
     # Stays that the model reads only the end of are compared by their ends.
     from_end = len(stays) > 1 and np.median(stays.lengths) > steps
 

@@ -118,7 +118,7 @@ class CrossValidation:
             )
         which = np.repeat(SPLITS, list(map(len, rows)))
         cohort.stays = sample.stays.iloc[np.concatenate(rows)].assign(split=which)
-        cohort.first_read = []
+        cohort.read_again = None
         return cohort
 
     def predictions(

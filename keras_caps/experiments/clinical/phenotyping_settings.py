@@ -40,7 +40,8 @@ def set_up(
     resumed = resumed_settings(out, overwrite=overwrite)
     chosen = settings.choose(PHENOTYPING, given, resumed, variants)
     if not resumed:
-        chosen |= complete(given)
+        cohort.check_learnable()
+        chosen |= complete({"steps": cohort.steps, **given} if cohort.steps else given)
     _check_primary_weight(cohort, given)
     reading = resumed.get("reading", cohort.reading)
     cohort = cohort.with_reading(reading)

@@ -1,33 +1,42 @@
 """Labelled stays in three splits, with the names and roles of their channels."""
 
-import contextlib
 import copy
+import dataclasses
+import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.data import meds, own_tables, splitting
+from keras_caps.experiments.clinical.data import meds, own_tables, spans, splitting
+from keras_caps.experiments.clinical.data.events import (
+    FrameOrPath,
+    Tables,
+    name_of,
+    read_tables,
+)
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.data.label_tables import LabelTable
-from keras_caps.experiments.clinical.data.splitting import SPLITS as SPLITS
-from keras_caps.experiments.clinical.data.table_files import FrameOrPath, name_of
-from keras_caps.experiments.clinical.data.table_stays import (
+from keras_caps.experiments.clinical.data.rules import (
     FIRST_READING,
     READING,
-    TableStays,
-    read_stays,
+    Rules,
+    as_input_errors,
 )
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
+from keras_caps.experiments.clinical.data.splitting import SPLITS as SPLITS
+from keras_caps.experiments.clinical.data.table_stays import TableStays
 from keras_caps.experiments.clinical.data.windows import (
     channel_count,
     checked_series,
     pick,
 )
-from keras_caps.experiments.runs.errors import InputError
+from keras_caps.experiments.runs.errors import InputError, listed
 
 # Beyond this, a table's stays are laid out one at a time, as they are asked for.
 _LAID_OUT_BYTES = 256 << 20
@@ -66,6 +75,11 @@ class Cohort:
     Attributes:
         stays: A row for each stay, in the order of the splits, with its `split`. For a
             table it is indexed by id, and has the `patient` if the labels do.
+        account: Counts of the stays and events that were left out, by cause.
+        dropped_variables: A row for each `variable` of a table that was left out, with
+            its `stays` and the `cause`.
+        notes: What was inferred from a table, in sentences.
+        steps: How many steps cover the span of a table's stays.
 
     Example:
 
@@ -101,8 +115,10 @@ class Cohort:
         sizes = [len(getattr(self, split).labels) for split in SPLITS]
         self.stays = pd.DataFrame({"split": np.repeat(SPLITS, sizes)})
         self.has_own_splits = True
-        # What reading the data left out, by cause.
         self.account: dict[str, int] = {}
+        self.dropped_variables = pd.DataFrame(columns=["variable", "stays", "cause"])
+        self.notes: list[str] = []
+        self.steps: int | None = None
         self.name = name
         self.channel_names = _names("channel", channel_names, shape[0])
         self.label_names = _names("label", label_names, shape[1])
@@ -116,11 +132,9 @@ class Cohort:
         self.primary_label = primary_label
         self.simulated = simulated
         self.source = dict(source or {})
-        # The builders' datasets fill their own gaps, and come cropped to the window.
-        is_own = self.continuous and "dataset" not in self.source
-        self.reading = READING if is_own else FIRST_READING
-        # Each split's series as version 0.1 read a table, for its runs to resume.
-        self.first_read: list[Sequence[np.ndarray]] = []
+        self.reading = READING
+        # Reads the same source by the rules of another release.
+        self.read_again: Callable[[int], Any] | None = None
 
         roles = [*self.mask_channels, *self.demographics.values()]
         roles += [channel for pair in self.continuous.values() for channel in pair]
@@ -167,69 +181,68 @@ class Cohort:
     @classmethod
     def from_table(
         cls,
-        events: FrameOrPath,
+        events: Tables,
         labels: FrameOrPath,
         *,
-        step: float = 1.0,
-        seed: int = 0,
         window: float | None = None,
-        kinds: Mapping[str, str] | None = None,
-        subgroups: Sequence[str] = (),
-        drop_unmatched: bool = False,
-        **description: Any,
+        step: float | None = None,
+        columns: Mapping[str, str | None] | None = None,
+        variables: Sequence[str] | None = None,
+        time_unit: str | None = None,
+        encoding: str | None = None,
+        **options: Any,
     ) -> Self:
-        """Builds a cohort from a table of measurements and a table of labels.
+        """Builds a cohort from tables of measurements and a table of labels.
 
-        Each is a data frame, or the path of a CSV or Parquet file.
+        A table is a data frame, an Arrow table, or the path of a CSV or Parquet file.
+        A stay's series runs from its first event to its prediction time, and only the
+        stays that are still at risk then are used.
 
         Args:
-            events: The columns `id`, `time`, `variable` and `value`. Times are
-                hours, durations or timestamps, and empty for a value that holds for
-                the whole stay. A value is a number or a category.
-            labels: An `id` column or index, and a column for each label. A column
+            events: A table, or a list of them. A long one has the columns `id`,
+                `time`, `variable` and `value`, and may have `date` and `unit`. A wide
+                one has `id`, `time` and a column for each variable. Times are numbers,
+                durations or timestamps, and empty for a value that holds for the
+                whole stay. A value is a number or a category.
+            labels: An `id` column or index, and a column for each outcome. A column
                 `patient` keeps a patient's stays in one split, `prediction_time`
-                keeps later events out, and `split` is as `from_arrays` takes it.
-            step: The hours in one step of the series.
-            seed: Deals the patients into splits, if there is no `split` column.
-            window: Read only this many hours from each stay's first event.
-            kinds: Maps a column of the labels to `"yes-no"`, `"class"`, `"number"` or
-                `"ignore"`, where its cells leave that open.
-            subgroups: Columns of the labels that a report gives scores by.
-            drop_unmatched: Leave out the stays that are in only one of the tables,
-                with a warning, and do not refuse them.
-            **description: `name`, `primary_label` or `simulated`.
+                keeps later events out, `end_time` says when the stay ended, and
+                `split` is as `from_arrays` takes it.
+            window: Predict this many hours after each stay's first event.
+            step: The hours in one step of the series. By default 1, or more if the
+                stays would take over 200 steps.
+            columns: Maps any of the names above to your own name for that column, or
+                to None if no column has that role. `label_id` is the labels' `id`.
+            variables: The variables, or columns of a wide table, to read; by default
+                all.
+            time_unit: That of times that are plain numbers: `"seconds"`, `"minutes"`,
+                `"hours"` or `"days"`. By default hours, unless that is doubtful.
+            encoding: That of the files' text, if it is not UTF-8.
+            **options: Any of these, and `name`, `primary_label` or `simulated`.
+                `outcomes`: the columns of the labels to predict; by default all that
+                have no other role. `covariates`: those for the model to read; by
+                default age and sex. `subgroups`: those that a report gives scores by.
+                `existing_scores`: those with a score, such as SAPS, for a report to
+                compare. `kinds`: maps an outcome to `"yes-no"`, `"class"`, `"number"`
+                or `"ignore"`, where its cells leave that open. `seed`: deals the
+                patients into splits. `drop_unmatched`: leave out the stays that are
+                in only one of the tables, and do not refuse them. `verbose`: print
+                what was inferred and left out, on standard error.
         """
-        label_table = LabelTable(labels, subgroups)
-        own, source = own_tables.for_training(
-            events, label_table, step, window, drop_unmatched
+        if isinstance(variables, int):
+            raise InputError("For a table, `variables` must be a list of names.")
+        rules = Rules(
+            step=step,
+            window=window,
+            columns=columns or {},
+            variables=_as_list(variables),
+            time_unit=time_unit,
+            encoding=encoding,
         )
-        stays, variables = own.stays, own.stays.variables
-        values, found = label_table.labels(own.ids, kinds or {})
-        facts = label_table.facts.loc[own.ids]
-        facts = facts.assign(split=splitting.split_of(facts, seed))
-        description.setdefault("label_names", found.names)
-        description.setdefault("name", name_of(events, labels))
-        cohort = cls.from_arrays(
-            list(stays) if stays.laid_out_bytes <= _LAID_OUT_BYTES else stays,
-            values,
-            splits=facts["split"],
-            kinds=found.kinds,
-            channel_names=[*variables, *(f"mask->{name}" for name in variables)],
-            continuous={v: (i, len(variables) + i) for i, v in enumerate(variables)},
-            demographics=stays.demographics,
-            source=source,
-            **description,
+        options.setdefault("name", name_of(events, labels))
+        return cls._read(
+            functools.partial(_open_tables, events, labels), rules, **options
         )
-        rows = [np.flatnonzero(facts["split"] == split) for split in SPLITS]
-        cohort.stays, cohort.account = facts.iloc[np.concatenate(rows)], own.account
-        cohort.has_own_splits = "split" in label_table.facts
-        # Version 0.1 read only data frames, and all of their events.
-        if not (own.table.is_file or window or label_table.until):
-            # A stay at the limit of steps can be one step longer in that reading.
-            with contextlib.suppress(InputError):
-                first = read_stays(own.table, step, reading=FIRST_READING)
-                cohort.first_read = [first[part] for part in rows]
-        return cohort
 
     @classmethod
     def from_meds(
@@ -238,7 +251,10 @@ class Cohort:
         labels: str | os.PathLike[str] | None = None,
         *,
         history: float = meds.HISTORY_HOURS,
-        variables: int = meds.VARIABLES,
+        variables: int | Sequence[str] | None = None,
+        window: float | None = None,
+        step: float | None = None,
+        encoding: str | None = None,
         **options: Any,
     ) -> Self:
         """Builds a cohort from a folder in the MEDS format, with a stay for each label.
@@ -248,27 +264,162 @@ class Cohort:
             labels: A file or folder of MEDS labels, or the name of one under
                 `labels/`. By default, the only one there.
             history: How many hours before the prediction time are read.
-            variables: How many codes to keep: those that most training stays have.
+            variables: The codes to keep, or how many to choose: by default 200, of
+                which three in four are the commonest measurements.
+            window: As for `from_table`.
+            step: Likewise.
+            encoding: That of a CSV file of labels, if it is not UTF-8.
             **options: As for `from_table`.
         """
-        found = meds.read_meds(folder, labels, history=history, variables=variables)
-        options["kinds"] = found.kinds | (options.get("kinds") or {})
+        rules = Rules(
+            step=step,
+            window=window,
+            history=history,
+            variables=variables if isinstance(variables, int) else _as_list(variables),
+            encoding=encoding,
+        )
         options.setdefault("name", name_of(folder, labels))
-        cohort = cls.from_table(found.events, found.labels, **options)
-        cohort.source |= {"history": history, "task": next(iter(cohort.kinds.columns))}
-        cohort.account = found.account | cohort.account
+        return cls._read(
+            functools.partial(meds.open_folder, folder, labels), rules, **options
+        )
+
+    @classmethod
+    def _read(
+        cls,
+        open_source: Callable[..., own_tables.Source],
+        rules: Rules,
+        *,
+        verbose: bool = True,
+        **options: Any,
+    ) -> Self:
+        with as_input_errors():
+            cohort = cls._assemble(open_source, rules, **options)
+        cohort.read_again = functools.partial(
+            _read_again, cls, open_source, rules, options
+        )
+        if verbose:
+            print(*cohort._summary(), sep="\n", file=sys.stderr)
         return cohort
 
+    @classmethod
+    def _assemble(
+        cls,
+        open_source: Callable[..., own_tables.Source],
+        rules: Rules,
+        *,
+        outcomes: Sequence[str] | None = None,
+        covariates: Sequence[str] | None = None,
+        subgroups: Sequence[str] = (),
+        existing_scores: Sequence[str] = (),
+        kinds: Mapping[str, str] | None = None,
+        seed: int = 0,
+        drop_unmatched: bool = False,
+        **description: Any,
+    ) -> Self:
+        outcomes, covariates = _as_list(outcomes), _as_list(covariates)
+        found = open_source(
+            rules,
+            subgroups=_as_list(subgroups or []),
+            existing_scores=_as_list(existing_scores or []),
+            declared=[*(outcomes or ()), *(covariates or ()), *(kinds or ())],
+        )
+        table = found.labels
+        assert table is not None
+        wanted, covariates = table.outcomes_and_covariates(
+            outcomes, covariates, {**found.kinds, **(kinds or {})}, rules
+        )
+        stays, source, dropped = own_tables.for_training(
+            found, list(wanted), covariates, drop_unmatched
+        )
+        series, variables = stays.series, stays.series.variables
+        values, label_kinds = table.labels(stays.ids, wanted)
+        facts = stays.facts.assign(split=splitting.split_of(stays.facts, seed))
+        if "split" in table.facts:
+            for split in sorted(set(facts["split"]) - set(stays.facts["split"])):
+                stays.notes.append(f"The {split} split is drawn from the training one.")
+        description.setdefault("label_names", label_kinds.names)
+        cohort = cls.from_arrays(
+            list(series) if series.laid_out_bytes <= _LAID_OUT_BYTES else series,
+            values,
+            splits=facts["split"],
+            kinds=label_kinds.kinds,
+            channel_names=[*variables, *(f"mask->{name}" for name in variables)],
+            continuous={v: (i, len(variables) + i) for i, v in enumerate(variables)},
+            demographics=series.demographics,
+            source=source | ({"task": next(iter(wanted))} if rules.history else {}),
+            **description,
+        )
+        rows = [np.flatnonzero(facts["split"] == split) for split in SPLITS]
+        cohort.stays, cohort.account = facts.iloc[np.concatenate(rows)], stays.account
+        cohort.has_own_splits = "split" in table.facts
+        cohort.reading, cohort.notes = rules.reading, stays.notes
+        cohort.dropped_variables = dropped
+        if not rules.is_earlier:
+            cohort.steps = spans.steps_to_read(series.lengths, series.step)
+        return cohort
+
+    def _summary(self) -> list[str]:
+        kinds, dropped = self.kinds, list(self.dropped_variables["variable"])
+        labels = ", ".join(
+            f"{n} ({kinds.kinds.get(n, 'yes-no')})" for n in kinds.columns
+        )
+        lines = [*self.notes, f"Labels: {labels}", own_tables.left_out(self.account)]
+        if categories := list(self.source.get("categories", ())):
+            lines.append(f"Variables of categories: {listed(categories)}.")
+        if dropped:
+            lines.append(f"Variables left out, commonest first: {listed(dropped, 10)}.")
+        return list(filter(None, lines))
+
     def with_reading(self, reading: int) -> Self:
-        """The same stays, read by the rules of an earlier release."""
-        if reading >= self.reading:
+        """The cohort as an earlier release read it, so that its run can resume."""
+        if reading == self.reading:
             return self
+        if self.read_again:
+            return self.read_again(reading)
         earlier = copy.copy(self)
-        earlier.reading = FIRST_READING
-        earlier.source = {k: v for k, v in self.source.items() if k != "reading"}
-        for split, series in zip(SPLITS, self.first_read, strict=False):
-            setattr(earlier, split, Split(series, getattr(self, split).labels))
+        earlier.reading = reading
         return earlier
+
+    @property
+    def carried(self) -> list[tuple[int, int]]:
+        """The channels whose earlier values count in the steps that a model reads."""
+        return list(self.continuous.values()) if self.reading > FIRST_READING else []
+
+    @property
+    def smallest_group(self) -> int:
+        """The fewest patients that a number in a model of this cohort may describe."""
+        return SMALLEST_GROUP if self.reading == READING else 1
+
+    def check_learnable(self) -> None:
+        """Refuses a cohort that no model could be learned from, or shared from."""
+        labels, kinds = self.train.labels, self.kinds
+        patients = splitting.patients_in(self.stays, "train")
+        left_out = own_tables.left_out(self.account)
+        if "variables" in self.source and patients.max() + 1 < SMALLEST_GROUP:
+            raise InputError(
+                f"There are {patients.max() + 1} training patients, and a model of "
+                f"fewer than {SMALLEST_GROUP} would describe them. {left_out}".strip()
+            )
+        has_case, has_other = (labels == 1).any(axis=0), (labels == 0).any(axis=0)
+        for column in kinds.risks:
+            if has_case[column] and not has_other[column]:
+                raise InputError(
+                    f"No training stay is a non-case of {kinds.names[column]!r}, so a "
+                    "model would give everyone a risk near 1. Write 0 or no for a "
+                    f"non-case: an empty cell and -1 mean unknown. {left_out}".strip()
+                )
+        for column in kinds.numbers:
+            known = patients[~np.isnan(labels[:, column])]
+            if len(np.unique(known)) < SMALLEST_GROUP:
+                raise InputError(
+                    f"Fewer than {SMALLEST_GROUP} training patients have a value of "
+                    f"{kinds.names[column]!r}, so a model would give theirs away."
+                )
+        if not kinds.numbers and not has_case.any():
+            raise InputError(
+                f"No training stay is a case of {listed(kinds.names)}, so there is "
+                f"nothing to learn. {left_out}".strip()
+            )
 
     def fingerprint(self) -> str:
         """A digest of the data, so that a run never resumes on other data."""
@@ -299,6 +450,33 @@ class Cohort:
         stays = " + ".join(map(str, self.describe()["stays"].values()))
         sizes = f"{len(self.channel_names)} channels, {len(self.label_names)} labels"
         return f"<Cohort {self.name}: {stays} stays, {sizes}>"
+
+
+def _open_tables(
+    events: Tables, labels: FrameOrPath, rules: Rules, **roles: Any
+) -> own_tables.Source:
+    table = LabelTable(labels, rules, **roles)
+    return own_tables.Source(
+        functools.partial(read_tables, tables=events), table, rules
+    )
+
+
+def _read_again(
+    cls: type[Cohort],
+    open_source: Callable[..., own_tables.Source],
+    rules: Rules,
+    options: dict[str, Any],
+    reading: int,
+) -> Cohort:
+    earlier = dataclasses.replace(rules, reading=reading)
+    return cls._read(open_source, earlier, verbose=False, **options)
+
+
+def _as_list(names: Any) -> Any:
+    """One name is a list of one, and not of its letters."""
+    return (
+        names if names is None else [names] if isinstance(names, str) else list(names)
+    )
 
 
 def _number_columns(names: Any, kinds: Mapping[str, str] | None) -> list[int]:

@@ -1,6 +1,7 @@
 """The clinical datasets of `tfds_builders`, as cohorts."""
 
 import copy
+import functools
 import os
 import re
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
+from keras_caps.experiments.clinical.data.rules import READING
 from keras_caps.experiments.runs.prepared import read_batches
 
 _Folder = str | os.PathLike[str] | None
@@ -24,7 +26,12 @@ class _DatasetCohort(Cohort):
 
 
 def prepare_builder(
-    dataset: str, data: _Folder, resources: _Folder, config: str, stays: int | None
+    dataset: str,
+    data: _Folder,
+    resources: _Folder,
+    config: str | None,
+    stays: int | None,
+    encoding: str | None = None,
 ) -> Any:
     """The dataset's TFDS builder, prepared."""
     import tfds_builders
@@ -45,17 +52,23 @@ def prepare_builder(
         raise DataError(
             "--stays is the size of the simulated cohort, not of real data."
         )
-    if (resources or config != "benchmark") and (is_simulated or not is_mimic):
+    if (resources and is_simulated) or (
+        not is_mimic and (resources or config not in (None, "benchmark"))
+    ):
         raise DataError(
             "--resources and --config are for MIMIC's tables, given with --data."
         )
+    if encoding and data is None:
+        raise DataError("--encoding is for your own files, given with --data.")
     if is_simulated:
         print("No --data was given, so the cohort is simulated.", file=sys.stderr)
         size: dict[str, Any] = {"stays": stays} if stays else {}
-        return package.prepare_simulated(**size)
+        return package.prepare_simulated(**size, config=config)
     if is_mimic:
-        return package.prepare(data, resources=resources, config=config)
-    return package.prepare(data)
+        return package.prepare(
+            data, resources=resources, config=config, encoding=encoding
+        )
+    return package.prepare(data, encoding=encoding)
 
 
 def load_cohort(
@@ -63,9 +76,10 @@ def load_cohort(
     data: _Folder = None,
     *,
     resources: _Folder = None,
-    config: str = "benchmark",
+    config: str | None = None,
     stays: int | None = None,
     steps: int | None = None,
+    encoding: str | None = None,
 ) -> Cohort:
     """Prepares a dataset unless that has been done, and reads it into memory.
 
@@ -76,21 +90,46 @@ def load_cohort(
             cohort and `"physionet2012"` is downloaded.
         resources: The MIMIC benchmark's resource files, if they are not beside the
             tables.
-        config: MIMIC as the `"benchmark"` has it, or `"clean"` of its bugs.
+        config: MIMIC as the `"benchmark"` has it, or `"clean"` of its bugs. By
+            default the first for MIMIC-III, and the second for MIMIC-IV.
         stays: The size of the simulated cohort.
-        steps: Keep only this many of each stay's last steps.
+        steps: Keep only this many of each stay's last steps, after one row with each
+            variable's latest earlier value.
+        encoding: That of the files' text, if it is not UTF-8.
     """
-    builder = prepare_builder(dataset, data, resources, config, stays)
+    source = dataset, data, resources, config, stays, encoding
+    cohort = _load(*source, steps, READING)
+    cohort.read_again = functools.partial(_load, *source, steps)
+    sizes = ", ".join(f"{n:,} {k}" for k, n in cohort.describe()["stays"].items())
+    print(f"Stays of {cohort.name}: {sizes}", file=sys.stderr)
+    return cohort
+
+
+def _load(
+    dataset: str,
+    data: _Folder,
+    resources: _Folder,
+    config: str | None,
+    stays: int | None,
+    encoding: str | None,
+    steps: int | None,
+    reading: int,
+) -> Cohort:
+    # Earlier releases built the benchmark by default, and carried no value in.
+    config = config or (None if reading == READING else "benchmark")
+    builder = prepare_builder(dataset, data, resources, config, stays, encoding)
     about = builder.info.metadata
+    carried = list(about["continuous"].values()) if reading == READING else []
     if dataset == "physionet2012":
         name, dataset, primary = "PhysioNet 2012", builder.name, about["label_names"][0]
     else:
+        config = builder.builder_config.name
         database, task = builder.BENCHMARK.database, builder.BENCHMARK.task
         name = "a simulated cohort" if about["simulated"] else database.name
         name += "" if task.name == "phenotyping" else f" for {task.name}"
         name += "" if config == "benchmark" else f" ({config})"
         dataset, primary = f"{builder.name}/{config}", None
-    splits = [_read(builder, split, steps) for split in SPLITS]
+    splits = [_read(builder, split, steps, carried) for split in SPLITS]
     cohort = _DatasetCohort(
         *((series, labels) for _, series, labels in splits),
         name=name,
@@ -105,8 +144,7 @@ def load_cohort(
     )
     if dataset != "physionet2012":
         _add_patients(cohort, [stay for names, _, _ in splits for stay in names])
-    sizes = ", ".join(f"{n:,} {k}" for k, n in cohort.describe()["stays"].items())
-    print(f"Stays of {name}: {sizes}", file=sys.stderr)
+    cohort.reading = reading
     return cohort
 
 
@@ -119,22 +157,23 @@ def _add_patients(cohort: Cohort, names: list[str]) -> None:
 
 
 def _read(
-    builder: Any, split: str, steps: int | None
+    builder: Any, split: str, steps: int | None, carried: list[Any]
 ) -> tuple[list[str], list[Any], Any]:
     import tensorflow as tf
 
-    def crop(stay: dict[str, Any]) -> tuple[Any, Any, Any]:
-        series = stay["series"][-steps:] if steps else stay["series"]
+    from tfds_builders.hourly import last_steps
+
+    def unpack(stay: dict[str, Any]) -> tuple[Any, Any, Any]:
         labels = tf.where(stay.get("known", True), stay["labels"], -1.0)
-        return stay["name"], series, labels
+        return stay["name"], stay["series"], labels
 
     # Batches cost far less Python than single stays. Sorting by name makes the
     # order independent of how TFDS happened to shard and shuffle the files.
-    batches = builder.as_dataset(split).map(crop).ragged_batch(256)
+    batches = builder.as_dataset(split).map(unpack).ragged_batch(256)
     stays = {}
     for names, series, labels in read_batches(builder, batches):
         rows = zip(names.numpy(), series.numpy(), labels.numpy(), strict=True)
-        stays.update({name: (x, y) for name, x, y in rows})
+        stays.update({name: (last_steps(x, steps, carried), y) for name, x, y in rows})
     names = sorted(stays)
     series, labels = zip(*map(stays.__getitem__, names), strict=True)
     return [name.decode() for name in names], list(series), np.stack(labels)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.models.pooled_quantiles import SMALLEST_GROUP, pooled_quantiles
 
 CLASS, NUMBER = "class", "number"
 _KNOTS = 101
@@ -65,15 +66,25 @@ class LabelKinds:
         """The labels with every number unknown."""
         return np.where(self.is_number, np.float32(-1), labels)
 
-    def outputs(self, train_labels: np.ndarray) -> dict[str, Any]:
-        """How a network's scores become predictions, as `decoded` takes it."""
+    def outputs(
+        self,
+        train_labels: np.ndarray,
+        patients: np.ndarray | None = None,
+        smallest_group: int = SMALLEST_GROUP,
+    ) -> dict[str, Any]:
+        """How a network's scores become predictions, as `decoded` takes it.
+
+        Each value in it is a mean over `smallest_group` of the stays' `patients`.
+        """
+        patients = np.arange(len(train_labels)) if patients is None else patients
         scales = []
         for column in self.numbers:
-            values = train_labels[:, column]
-            values = np.sort(values[~np.isnan(values)])
-            values = values if len(values) else np.zeros(1)
-            levels = np.linspace(0, 1, _KNOTS)
-            knots = np.unique(np.quantile(values, levels, method="nearest"))
+            is_known = ~np.isnan(train_labels[:, column])
+            values, levels = train_labels[is_known, column], np.linspace(0, 1, _KNOTS)
+            knots = pooled_quantiles(values, patients[is_known], levels, smallest_group)
+            if not len(knots):
+                values = knots = np.zeros(1)
+            values = np.sort(values)
             # Tied values share the middle of their ranks.
             ranks = values.searchsorted(knots) + values.searchsorted(knots, "right")
             ranks = ranks / (2 * len(values))

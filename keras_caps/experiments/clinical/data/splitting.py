@@ -8,10 +8,9 @@ import pandas as pd
 
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.runs.errors import InputError
+from keras_caps.models.pooled_quantiles import SMALLEST_GROUP as SMALLEST_GROUP
 
 SPLITS = ("train", "validation", "test")
-# Nothing that is meant to be shared may describe fewer patients than this.
-SMALLEST_GROUP = 10
 # One patient in this many of a fold's training stays is for validation.
 _VALIDATION_PARTS = 6
 
@@ -28,7 +27,10 @@ def patients_in(stays: pd.DataFrame, split: str) -> np.ndarray:
 
 
 def split_of(stays: pd.DataFrame, seed: int) -> np.ndarray:
-    """Each stay's split: that of the column `split`, or else 70 to 15 to 15."""
+    """Each stay's split: that of the column `split`, or else 70 to 15 to 15.
+
+    A split that the column lacks gets 15% of its training patients.
+    """
     patients = patient_numbers(stays)
     if "split" not in stays:
         count = patients.max() + 1
@@ -40,8 +42,14 @@ def split_of(stays: pd.DataFrame, seed: int) -> np.ndarray:
     if len(divided := stays[is_divided].get("patient", pd.Series()).unique()):
         raise InputError(
             f"{len(divided):,} patient(s) are in more than one split, such as "
-            f"{divided[0]!r}. Mend the column split, or leave it out."
+            f"{divided[0]!r}. Correct the column split, or leave it out."
         )
+    which = which.astype(object)
+    for split in ("test", "validation"):
+        training = np.unique(patients[which == "train"])
+        if split not in which and len(training) > 1:
+            drawn = np.random.default_rng(seed).permutation(training)
+            which[np.isin(patients, drawn[: max(1, round(0.15 * len(drawn)))])] = split
     return which
 
 

@@ -1,29 +1,30 @@
 """Turns events into regular series with masks, which are laid out only on demand."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.data.event_tables import Events, EventTable
+from keras_caps.experiments.clinical.data.events import EventLog, Events
+from keras_caps.experiments.clinical.data.rules import FIRST_READING
+from keras_caps.experiments.clinical.data.spans import HOUR, ROUNDING_SECONDS, Spans
 from keras_caps.experiments.runs.errors import InputError
 
 # Over two years of hours. Beyond it, the times are not in the unit expected.
 MAX_STEPS = 20_000
-# How stays are read, which a model and a run remember. Reading 1, of version 0.1,
-# counts hours from 0, and its summaries see nothing from before the window.
-FIRST_READING, READING = 1, 2
 _CELLS_BETWEEN_MERGES = 1 << 21
+# Stands for a carried 0 in a row that would otherwise be taken for padding.
+_NEARLY_ZERO = 1e-30
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TableStays(Sequence[np.ndarray]):
     """Each stay as `[steps, values + masks]`, kept as the cells that were measured.
 
-    A stay runs from its first event to its last. Values in one step are averaged
-    and carried forward; before its first one a variable is 0.
+    A series covers its stay's span. Values in one step are averaged and carried
+    forward; before its first one a variable is 0.
     """
 
     variables: Sequence[str]
@@ -77,6 +78,8 @@ class TableStays(Sequence[np.ndarray]):
         series = np.empty((length, 2 * width), "float32")
         series[:, width:] = latest > 0
         series[:, :width] = np.append(0, value)[np.maximum.accumulate(latest)]
+        if not series[-1].any() and len(row):
+            series[row.max() + 1 :, channel[0]] = _NEARLY_ZERO
         return series
 
     def longest_gaps(self, steps: int = MAX_STEPS) -> np.ndarray:
@@ -88,81 +91,66 @@ class TableStays(Sequence[np.ndarray]):
         return gaps
 
 
-def read_stays(
-    table: EventTable,
+def lay_out(
+    log: EventLog,
+    parts: Iterable[Events],
+    spans: Spans,
+    is_kept: np.ndarray,
+    variables: Sequence[str],
     step: float,
-    *,
-    variables: Sequence[str] | None = None,
-    reading: int = READING,
-    steps: int = MAX_STEPS,
+    steps: int | None = None,
 ) -> TableStays:
-    """The stays of a surveyed table, in order of id as text.
+    """All stays of the log, from events whose codes are places among `variables`.
 
     Of what lies before a stay's last `steps`, each variable's latest cell is kept.
-    Without `variables`, they are those of the table, in order of name.
     """
-    if not 0 < step < np.inf:
-        raise InputError(f"`step` must be above 0 hours. Received: step={step}")
-    names = np.array(list(table.stays.of_name), object)
-    everyone = np.arange(len(names))
-    lengths = _rows(table, everyone, table.last, step, reading) + 1
+
+    def row_of(time: np.ndarray, start: np.ndarray) -> np.ndarray:
+        time = np.where(np.isnan(time), start, time)  # A static value is in the first.
+        if log.rules.reading > FIRST_READING:
+            allowance = min(ROUNDING_SECONDS / HOUR / step, 0.002)
+            return np.floor((time - start) / HOUR / step + allowance).astype(int)
+        if log.form == "timestamps":
+            time, start = time - start, np.zeros(1)
+        # The allowance keeps 0.3 / 0.1 in step 3.
+        row, first = (np.floor(t / HOUR / step + 1e-9) for t in (time, start))
+        return (row - first).astype(int)
+
+    names, width = log.ids, len(variables)
+    lengths = np.where(is_kept, row_of(spans.end, spans.start), 0) + 1
     if len(long := np.flatnonzero(lengths > MAX_STEPS)):
-        ends = (_shown(table, times[long[0]]) for times in (table.first, table.last))
+        ends = (_shown(log, times[long[0]]) for times in (spans.start, spans.end))
         raise InputError(
             f"Stay {names[long[0]]!r} spans {lengths[long[0]]:.0f} steps of {step:g} "
             f"h, from {' to '.join(ends)}, and the limit is {MAX_STEPS}. Is one of "
             "those mistyped? Are the times in hours? A static value needs no time."
         )
-    lengths = lengths.astype(int)
-    width = len(table.variables.of_name)
 
-    def parts() -> Iterator[list[np.ndarray]]:
-        for events in table.events():
-            rows = _rows(table, events.stay, events.time, step, reading)
-            yield _totals(events, rows.astype(int), width)
+    def totals() -> Iterator[list[np.ndarray]]:
+        for events in parts:
+            rows = row_of(events.time, spans.start[events.stay])
+            yield _totals(events, np.minimum(rows, lengths[events.stay] - 1), width)
 
-    key, value = _means(parts(), width, lengths - steps)
+    key, value = _means(totals(), width, lengths - (steps or MAX_STEPS))
     starts = key.searchsorted(np.arange(len(names) + 1) * width * MAX_STEPS)
     row = (key % MAX_STEPS).astype("int32")
     key //= MAX_STEPS
     key %= width
-    found = pd.Index(list(table.variables.of_name))
-    if variables is None:
-        variables = sorted(found[np.unique(key)])
-    channel = pd.Index(variables).get_indexer(found).astype("int32")[key]
     cells = np.stack([starts[:-1], starts[1:]], axis=1)
-    stays = TableStays(variables, step, names, lengths, cells, channel, row, value)
-    order = names.argsort()
-    return stays[order[table.has_values[order]]]
+    return TableStays(
+        variables, step, names, lengths, cells, key.astype("int32"), row, value
+    )
 
 
-def _rows(
-    table: EventTable, stay: np.ndarray, time: np.ndarray, step: float, reading: int
-) -> np.ndarray:
-    """The step of its stay that each time falls in. A static value is in the first."""
-    first, per_hour = table.first[stay], 1 if table.form == "hours" else 3600
-    timed = np.isfinite(time)
-    time, first = np.where(timed, time, 0), np.where(timed, first, 0)
-    if reading > FIRST_READING:
-        # Hours saved with few digits fall up to half a second short of their step.
-        allowance = min(0.5 / 3600 / step, 0.002)
-        return np.floor((time - first) / per_hour / step + allowance)
-    if table.form == "timestamps":
-        time, first = time - first, np.zeros(1)
-    # The allowance keeps 0.3 / 0.1 in step 3.
-    row, start = (np.floor(t / per_hour / step + 1e-9) for t in (time, first))
-    return row - start
-
-
-def _shown(table: EventTable, time: float) -> str:
-    if table.form == "timestamps":
-        return str(np.datetime64(int(time), "s")).replace("T", " ")
-    return f"hour {time / (1 if table.form == 'hours' else 3600):g}"
+def _shown(log: EventLog, seconds: float) -> str:
+    if log.form == "timestamps":
+        return str(np.datetime64(int(seconds), "s")).replace("T", " ")
+    return f"hour {seconds / HOUR:g}"
 
 
 def _totals(events: Events, rows: np.ndarray, width: int) -> list[np.ndarray]:
     """Each cell's key, and the sum and number of its values."""
-    key = (events.stay * width + events.variable) * MAX_STEPS + rows
+    key = (events.stay.astype(int) * width + events.code) * MAX_STEPS + rows
     # pandas compensates its sums, so the order of the rows does not show in them.
     cells = pd.Series(events.value).groupby(key).agg(["sum", "size"])
     return [
@@ -201,7 +189,7 @@ def _merge(held: list[list[np.ndarray]], width: int, window_starts: np.ndarray) 
         column[0] = column[0][order]
     del order
     is_new = np.append(True, held[0][0][1:] != held[0][0][:-1])
-    if not is_new.all():
+    if len(held[0][0]) and not is_new.all():
         starts = np.flatnonzero(is_new)
         held[0][0] = held[0][0][starts]
         for column in held[1:]:

@@ -1,4 +1,4 @@
-"""Warns of stays that are unlike those that a model was trained on."""
+"""Finds the stays that are too unlike those of training to be given a score."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,67 +7,91 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_caps.experiments.clinical.data.event_columns import spelled_alike
-from keras_caps.experiments.clinical.data.event_tables import EventTable
 from keras_caps.experiments.clinical.data.table_stays import TableStays
-from keras_caps.experiments.runs.errors import listed
+from keras_caps.experiments.clinical.data.windows import last_windows, pick
+from keras_caps.experiments.runs.errors import InputError, listed
+from keras_caps.models.last_steps import LastSteps
+from keras_caps.models.pooled_quantiles import pooled_quantile
 from keras_caps.models.series_encoding import SeriesEncoding
 
+# Why a stay gets no score. Each follows the words "Stays with".
+_GAP = "a gap far longer than others have, as after a mistyped date"
+_TOO_LONG = "a span far longer than any in training, as if its times were not hours"
+_EMPTY = "no measurement"
+_FAR = "values of {!r} far outside the training range, as if in another unit"
+
 _WEEK_HOURS = 168
-# Fewer stays than this say little about a table as a whole.
-_MANY_STAYS = 20
+# Fewer stays than these say little about a table, or a variable, as a whole.
+_MANY_STAYS, _SEVERAL_STAYS = 20, 3
 # Training's own values lie beyond the knots at a rate of 0.27%.
 _USUAL_SHARE = 0.005
+_STAYS_AT_ONCE = 128
 
 
-def usual_times(table: EventTable, stays: TableStays) -> dict[str, Any]:
-    """What a model keeps of its training table. It warns of odd stays in it, too."""
-    gaps = stays.longest_gaps()
-    common, rare = np.quantile(gaps, [0.9, 0.99], method="lower")
-    _warn_of_gaps(table, stays, gaps, max(10 * common, _WEEK_HOURS / stays.step))
-    shares = _stays_with_each_variable(stays) / len(stays)
-    return {
-        "median_steps": float(np.median(stays.lengths)),
-        "most_steps": int(stays.lengths.max()),
-        "gap_steps": int(rare),
-        "variables": [stays.variables[i] for i in _where(shares >= 0.5)],
+def usual_times(stays: TableStays, patients: np.ndarray) -> dict[str, Any]:
+    """What a model keeps of the lengths and the variables of its training stays."""
+    found = {
+        "median_steps": pooled_quantile(stays.lengths, patients, 0.5),
+        "most_steps": pooled_quantile(stays.lengths, patients, 1),
+        "gap_steps": pooled_quantile(stays.longest_gaps(), patients, 0.99),
     }
+    is_common = _stays_with_each_variable(stays) >= len(stays) / 2
+    common = [stays.variables[i] for i in np.flatnonzero(is_common).tolist()]
+    return {k: v for k, v in found.items() if np.isfinite(v)} | {"variables": common}
 
 
-def warn_of_like_names(variables: Sequence[str]) -> None:
-    if alike := spelled_alike(variables):
-        _warn(
-            f"{listed(alike)} are read as different variables. If they are the same, "
-            "give them one spelling."
-        )
+def in_training(stays: TableStays) -> np.ndarray:
+    """Each training stay's reason to be left out, or ""."""
+    gaps = stays.longest_gaps()
+    common = np.quantile(gaps, 0.9, method="lower") if len(gaps) else 0
+    is_odd = gaps > max(10 * common, _WEEK_HOURS / stays.step)
+    if is_odd.any():
+        ids = list(stays.names[is_odd])
+        message = f"Left out {len(ids):,} stay(s) with {_GAP}: {listed(ids, 5)}."
+        warnings.warn(message, stacklevel=2)
+    return np.where(is_odd, _GAP, "").astype(object)
 
 
-def warn_of_unusual_table(
-    table: EventTable, stays: TableStays, usual: Mapping[str, Any] | None, steps: int
-) -> None:
-    """`usual` is from `usual_times`, and None for a model of version 0.1."""
-    step, gaps = stays.step, stays.longest_gaps(steps)
-    if usual is None:
-        _warn_of_gaps(table, stays, gaps, max(4 * steps, _WEEK_HOURS / step))
+def refuse_odd_sexes(stays: TableStays) -> None:
+    """Reports name the groups by 0 and 1, and another site may code them otherwise."""
+    if (channel := stays.demographics.get("sex")) is None:
         return
-    _warn_of_gaps(table, stays, gaps, max(steps, 10 * usual["gap_steps"]))
-    longest = stays.lengths.max()
-    if (long := stays.lengths > max(3 * usual["most_steps"], steps)).any():
-        _warn(
-            f"{_stays(stays.names[long])} span up to {longest * step:,g} hours, and no "
-            f"training stay passed {usual['most_steps'] * step:,g}. The times may not "
-            "be hours, or one may be mistyped."
+    values = stays.value[stays.channel == channel]
+    # A few mistyped cells are no other coding.
+    if (~np.isin(values, (0, 1))).sum() > len(values) / 20:
+        found = ", ".join(f"{value:g}" for value in np.unique(values)[:5])
+        raise InputError(
+            f"{stays.variables[channel]!r} holds {found}. Write 0 for female and 1 for "
+            "male, or write words, and leave it empty where it is unknown."
         )
+
+
+def check_table(stays: TableStays, usual: Mapping[str, Any], may_be_days: bool) -> None:
+    """Compares a large table as a whole with what `usual_times` found in training."""
     if len(stays) < _MANY_STAYS:
         return
-    if 8 * longest < usual["median_steps"] and (table.last > table.first).any():
-        _warn(
-            f"No stay passes {longest * step:,g} hours, and half of the training stays "
-            f"reached {usual['median_steps'] * step:,g}. The times may not be hours."
+    longest, median = stays.lengths.max(), usual.get("median_steps", 0)
+    if may_be_days and 1 < longest < median / 8:
+        raise InputError(
+            f"No stay passes {longest * stays.step:,g} hours, and half of the training "
+            f"stays reached {median * stays.step:,g}. Are the times hours? Give their "
+            "`time_unit` (--time-unit days), or hours if they are."
         )
     counts = dict(zip(stays.variables, _stays_with_each_variable(stays), strict=True))
-    if absent := [name for name in usual["variables"] if not counts[name]]:
-        _warn(f"No stay has {listed(absent)}, which most training stays had.")
+    if absent := [name for name in usual.get("variables", ()) if not counts[name]]:
+        message = f"No stay has {listed(absent)}, which most training stays had."
+        warnings.warn(message, stacklevel=2)
+
+
+def by_their_times(
+    stays: TableStays, usual: Mapping[str, Any], steps: int
+) -> np.ndarray:
+    """Each new stay's reason to get no score, or "". The model reads `steps`."""
+    # Such a gap pushes the measurements before it out of what the model reads.
+    limit = max(steps, 10 * usual.get("gap_steps", steps), _WEEK_HOURS / stays.step)
+    longest = max(10 * usual.get("most_steps", np.inf), steps)
+    causes = [stays.longest_gaps(steps) > limit, stays.lengths > longest]
+    return np.select(causes, [_GAP, _TOO_LONG], "").astype(object)
 
 
 def _stays_with_each_variable(stays: TableStays) -> np.ndarray:
@@ -77,93 +101,67 @@ def _stays_with_each_variable(stays: TableStays) -> np.ndarray:
     return counts
 
 
-def _warn_of_gaps(
-    table: EventTable, stays: TableStays, gaps: np.ndarray, limit: float
-) -> None:
-    within_a_day = table.first.min() >= 0 and table.last.max() < 24 * 3600
-    overnight = (gaps - 1) * stays.step >= 12
-    if table.form and table.like_a_clock and within_a_day and overnight.any():
-        _warn(
-            "The column time is read as the time since the start. If it is the time of "
-            f"day, {_stays(stays.names[overnight])} pass midnight and need dates."
-        )
-    if len(odd := np.flatnonzero(gaps > limit)):
-        row, channel, _ = stays.measured(odd[0])
-        rows = np.unique(row)
-        end = rows[1:][np.diff(rows) == gaps[odd[0]]][-1]
-        earlier = [stays.variables[i] for i in np.unique(channel[row < end])]
-        _warn(
-            f"{_stays(stays.names[odd])} have a gap of up to "
-            f"{gaps.max() * stays.step:,g} hours between events, which can push real "
-            f"measurements out of the window (in the first, of {listed(earlier)}). A "
-            "date may be mistyped, or the times may not be hours."
-        )
+def by_their_values(
+    series: Sequence[np.ndarray],
+    window: LastSteps,
+    encoding: SeriesEncoding,
+    channel_names: Sequence[str],
+) -> np.ndarray:
+    """Each stay's reason to get no score, or "".
 
-
-class WindowWatch:
-    """Counts, batch by batch, empty windows and values far from those of training."""
-
-    def __init__(
-        self, encoding: SeriesEncoding, channel_names: Sequence[str], stays: int
-    ) -> None:
-        knots, scores = map(
-            keras.ops.convert_to_numpy, (encoding.knots, encoding.scores)
-        )
-        self._names = channel_names
-        self._low, self._high = low, high = knots[[0, -1]].astype(float)
-        median = knots[np.abs(scores).argmin(axis=0), np.arange(encoding.channels)]
-        margin = 2 * np.maximum(high - low, np.abs(high) / 10)
-        self._ceiling, self._floor = high + margin, low - margin
-        # A smaller unit cannot take a positive variable far below 0, only near it.
-        clear_of_zero = (low > 0) & (5 * low > median)
-        self._floor[clear_of_zero] = np.maximum(self._floor, low / 4)[clear_of_zero]
-        self._measured = np.array(encoding.measured, int).reshape(-1, 2).T
-        self._seen, self._far = np.zeros((2, encoding.channels), int)
-        self._throughout = np.zeros(encoding.channels, bool)
-        self._examples: dict[int, tuple[int, float]] = {}
-        self._is_empty = np.zeros(stays, bool)
-
-    def add(self, rows: np.ndarray, windows: np.ndarray) -> None:
-        """`rows` are the stays' numbers. The last may be repeated to fill the batch."""
-        rows, distinct = np.unique(rows, return_index=True)
-        windows = windows[distinct]
-        real = windows.any(axis=-1, keepdims=True)
-        self._is_empty[rows] = ~np.any(real, axis=(1, 2))
-        seen = np.repeat(real, windows.shape[-1], axis=-1)
-        values, masks = self._measured
+    One far value is taken for a slip, which the encoding clips. A variable is in
+    another unit if it is far every time in a stay, or in most stays that have it.
+    """
+    low, high, floor, ceiling = _limits(encoding)
+    # A skewed laboratory test can be many times its usual highest in one sick patient.
+    ratio = np.clip(high / np.maximum(low, np.abs(high) / 10 + 1e-30), 1, 10)
+    stay_ceiling = np.maximum(ceiling, high * ratio)
+    values, masks = np.array(encoding.measured, int).reshape(-1, 2).T
+    shape = len(series), encoding.channels
+    is_there, is_far, is_repeatedly_far = np.zeros((3, *shape), bool)
+    seen_count, far_count = np.zeros((2, encoding.channels), int)
+    for start in range(0, len(series), _STAYS_AT_ONCE):
+        rows = np.arange(start, min(start + _STAYS_AT_ONCE, len(series)))
+        windows = last_windows(pick(series, rows), window.steps, window.carried)
+        # Without a mask, a value counts where it differs from the one before.
+        seen = np.diff(windows, axis=1, prepend=0) != 0
         seen[..., values] = windows[..., masks] > 0
-        far = seen & ((windows < self._floor) | (windows > self._ceiling))
-        seen_in_stay, far_in_stay = seen.sum(axis=1), far.sum(axis=1)
-        self._seen += seen_in_stay.sum(axis=0)
-        self._far += far_in_stay.sum(axis=0)
-        self._throughout |= (far_in_stay >= np.maximum(seen_in_stay, 2)).any(axis=0)
-        for channel in set(_where(far_in_stay.any(axis=0))) - {*self._examples}:
-            stay, step = np.argwhere(far[..., channel])[0]
-            self._examples[channel] = rows[stay], windows[stay, step, channel]
+        is_low = windows < floor
+        count, far = (
+            seen.sum(axis=1),
+            (seen & (is_low | (windows > ceiling))).sum(axis=1),
+        )
+        very_far = (seen & (is_low | (windows > stay_ceiling))).sum(axis=1)
+        is_there[rows], is_far[rows] = count > 0, far >= np.maximum(count, 1)
+        is_repeatedly_far[rows] = very_far >= np.maximum(count, 2)
+        seen_count += count.sum(axis=0)
+        far_count += far.sum(axis=0)
 
-    def warn(self, names: Sequence[Any]) -> None:
-        if self._is_empty.any():
-            empty = [names[row] for row in _where(self._is_empty)]
-            _warn(f"{_stays(empty)} hold nothing, so their scores mean nothing.")
-        for channel in _where(
-            self._throughout | (self._far > _USUAL_SHARE * self._seen)
-        ):
-            row, value = self._examples[channel]
-            _warn(
-                f"{self._far[channel]:,} of {self._seen[channel]:,} values of "
-                f"{self._names[channel]!r} are far outside its training range of "
-                f"{self._low[channel]:g} to {self._high[channel]:g}, such as {value:g} "
-                f"in stay {str(names[row])!r}. Are they in another unit?"
-            )
-
-
-def _where(marked: Any) -> list[int]:
-    return np.flatnonzero(marked).tolist()
+    far_stays = is_far.sum(axis=0)
+    in_most = (far_stays >= _SEVERAL_STAYS) & (2 * far_stays > is_there.sum(axis=0))
+    is_wrong = is_repeatedly_far | (is_far & in_most)
+    reasons = np.array([_FAR.format(name) for name in channel_names], object)
+    reasons = np.where(is_wrong.any(axis=1), reasons[is_wrong.argmax(axis=1)], "")
+    is_often_far = (far_count > _USUAL_SHARE * seen_count) & ~is_wrong.any(axis=0)
+    for channel in np.flatnonzero(is_often_far).tolist():
+        warnings.warn(
+            f"{far_count[channel]:,} of {seen_count[channel]:,} values of "
+            f"{channel_names[channel]!r} are far outside its training range of "
+            f"{low[channel]:g} to {high[channel]:g}, and count as that range's end.",
+            stacklevel=2,
+        )
+    return np.where(is_there.any(axis=1), reasons, _EMPTY)
 
 
-def _stays(names: Any) -> str:
-    return f"{len(names):,} stay(s) ({listed(names)})"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _limits(encoding: SeriesEncoding) -> tuple[np.ndarray, ...]:
+    """Each channel's training range, and the limits beyond which a value is far."""
+    knots, scores = map(keras.ops.convert_to_numpy, (encoding.knots, encoding.scores))
+    low, high = knots[[0, -1]].astype(float)
+    median = knots[np.abs(scores).argmin(axis=0), np.arange(encoding.channels)]
+    # A constant has no range, nor has a channel that was yes or no, or never measured.
+    has_range = (low < high) & (scores[0] < 0)
+    margin = np.where(has_range, 2 * np.maximum(high - low, np.abs(high) / 10), np.inf)
+    # A smaller unit cannot take a positive variable far below 0, only near it.
+    is_clear_of_zero = (low > 0) & (5 * low > median) & has_range
+    floor = np.where(is_clear_of_zero, np.maximum(low - margin, low / 4), low - margin)
+    return low, high, floor, high + margin

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.data.windows import last_windows
 from keras_caps.experiments.runs.run_folder import plain
+from keras_caps.models.pooled_quantiles import pooled_quantile
 from keras_caps.models.series_encoding import SeriesEncoding
 
 _STAYS_AT_ONCE = 512
@@ -33,25 +33,36 @@ def stay_means(
     return np.concatenate(means)
 
 
-def profile(means: np.ndarray, encoding: SeriesEncoding) -> pd.DataFrame:
-    """A row for each variable. `score` and `spread` are on the encoding's scale."""
+def profile(
+    means: np.ndarray, encoding: SeriesEncoding, patients: np.ndarray | None = None
+) -> pd.DataFrame:
+    """A row for each variable. `score` and `spread` are on the encoding's scale.
+
+    The `median` is a mean over a group of the stays' `patients`, or NaN for too few.
+    """
+    patients = np.arange(len(means)) if patients is None else patients
+    medians = [
+        pooled_quantile(column[~np.isnan(column)], patients[~np.isnan(column)], 0.5)
+        for column in means.T
+    ]
     scaled = pd.DataFrame(means, copy=True)
     for i, (knots, scores) in enumerate(_scales(encoding)):
         scaled[i] = np.interp(means[:, i], knots, scores)
-    raw = pd.DataFrame(means)
     columns = {
-        "measured": raw.notna().mean(),
-        "median": raw.median(),
+        "measured": scaled.notna().mean(),
+        "median": medians,
         "score": scaled.mean(),
         "spread": scaled.std(ddof=0),
     }
     return pd.DataFrame(columns)
 
 
-def as_stored(means: np.ndarray, encoding: SeriesEncoding) -> dict[str, list[Any]]:
-    """The profile as JSON values, without the values of too few stays to report."""
-    found = profile(means, encoding)
-    found.loc[np.isfinite(means).sum(axis=0) < SMALLEST_GROUP, "median"] = np.nan
+def as_stored(
+    means: np.ndarray, encoding: SeriesEncoding, patients: np.ndarray | None = None
+) -> dict[str, list[Any]]:
+    """The profile as JSON values, with nothing on a variable that few patients have."""
+    found = profile(means, encoding, patients)
+    found.loc[found["median"].isna() & (found["measured"] > 0)] = np.nan
     return plain(found.to_dict("list"))
 
 

@@ -29,6 +29,7 @@ _LEAD = ["lead", "lead_low", "lead_high"]
 def reduced(cohort: Cohort, case: str, seed: int) -> Cohort:
     """The cohort with only the training and validation stays that `case` allows."""
     smaller, generator = copy.copy(cohort), np.random.default_rng(seed)
+    stays = dict(iter(cohort.stays.groupby("split")))
     for name in "train", "validation":
         series, labels = getattr(cohort, name)
         if case == TENTH:
@@ -39,6 +40,8 @@ def reduced(cohort: Cohort, case: str, seed: int) -> Cohort:
         if not (labels[rows] >= 0).any():
             raise InputError(f"The hard case {case!r} leaves no {name} stay.")
         setattr(smaller, name, Split(pick(series, rows), labels[rows]))
+        stays[name] = stays[name].iloc[rows]
+    smaller.stays = pd.concat([stays[name] for name in ("train", "validation", "test")])
     return smaller
 
 
