@@ -1,13 +1,12 @@
 """Runs kernels in a fresh process, in the circumstances that its arguments name.
 
-It prints a digest of the results, how many kernels it compiled, and its threads.
+It prints a digest of the results, the path, and how many modules it compiled.
 """
 
 import hashlib
 import json
 import multiprocessing
 import sys
-import threading
 
 import numpy as np
 
@@ -16,23 +15,36 @@ if "no-llvmlite" in sys.argv:
 else:
     from llvmlite import binding as llvm
 
-    # A processor with narrower vectors.
+    # These words stand for a processor with narrower vectors.
     for word, absent in ("avx2", "avx512"), ("sse", ("avx", "fma", "f16c", "v")):
         if word in sys.argv:
             features = llvm.get_host_cpu_features()
             features.update({x: False for x in features if x.startswith(absent)})
             llvm.get_host_cpu_features = lambda features=features: features
+    if "broken-llvmlite" in sys.argv:
+        parse = llvm.parse_assembly
+        llvm.parse_assembly = lambda source: parse(source.replace("ptr", "unknown"))
 
 import keras
+
+if "moved-names" in sys.argv:
+    if keras.backend.backend() == "torch":
+        import torch
+
+        del torch._C._functorch.is_batchedtensor
+        original = torch._C._are_functorch_transforms_active
+
+        def only_for_torch():
+            if sys._getframe(1).f_globals["__name__"].startswith("keras_caps"):
+                raise AttributeError
+            return original()
+
+        torch._C._are_functorch_transforms_active = only_for_torch
+    sys.modules["tensorflow.python.eager"] = sys.modules["jax.interpreters"] = None
 
 import keras_caps as kc
 from tests.layers import checks
 from tests.layers.cases import Case, capsules, of
-
-if "one-thread" in sys.argv and keras.backend.backend() == "tensorflow":
-    import tensorflow as tf
-
-    tf.config.threading.set_intra_op_parallelism_threads(1)
 
 CASE = Case(of(kc.SpectralCapsule, 5, 9, transform="linear"), capsules(60, 7), None)
 
@@ -41,32 +53,37 @@ def digest(arrays):
     return hashlib.sha256(b"".join(x.tobytes() for x in arrays)).hexdigest()
 
 
+def forward_pass(votes):
+    from keras_caps.backend.native import threads
+    from keras_caps.ops.algorithm import Wiring
+    from keras_caps.ops.fused.passes import passes
+    from keras_caps.ops.routings.spectral import Spectral
+
+    threads.use(3)
+    shapes = votes.shape, votes.shape[::2]
+    forward, _ = passes(Spectral("auto").kernels(), Wiring(), shapes, False, False)
+    return digest(forward(votes, np.ones(shapes[1], "float32"))[:2])
+
+
 def main():
     report, compiled = {}, []
     if "no-llvmlite" not in sys.argv:
-        from keras_caps.ops.fused import compiler, launch
+        from keras_caps.backend.native import compiler
 
-        launch._WORTH_A_THREAD = 1
         original = compiler._object_code
         compiler._object_code = lambda source: compiled.append(1) or original(source)
 
     _, layer = CASE.model()
     outputs, _, gradients = checks.differentiate(layer, CASE.inputs(40))
     report["digest"], report["path"] = digest(outputs + gradients), layer.path_taken
-    report["compiled"], report["threads"] = len(compiled), threading.active_count()
+    report["compiled"] = len(compiled)
 
     if "fork" in sys.argv:
         # TensorFlow itself does not survive a fork, so the child calls only a kernel.
-        from keras_caps.ops.algorithm import Wiring
-        from keras_caps.ops.fused.call import Fused
-        from keras_caps.ops.routings.spectral import Spectral
-
-        host = Fused(Spectral("auto").kernels(), Wiring(), False, False)
-        votes = np.float32(np.random.default_rng(0).normal(size=(40, 3, 9, 4)))
-        inputs = votes, np.ones((40, 9), "float32")
+        votes = np.float32(np.random.default_rng(0).normal(size=(400, 3, 90, 8)))
+        expected = forward_pass(votes)
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            forked = pool.apply_async(host.forward, inputs).get(120)
-        assert digest(forked[:2]) == digest(host.forward(*inputs)[:2])
+            assert pool.apply_async(forward_pass, [votes]).get(120) == expected
 
     if "avx2" in sys.argv or "sse" in sys.argv:
         from tests.layers import test_paths
@@ -77,11 +94,11 @@ def main():
             ("em", "conv1d", "matrix"),
             ("agglomerative", "shared", "linear"),
             ("self", "conv1d", "linear"),
-            ("variational", "dense", "linear"),
+            ("dynamic", "dense", "linear"),
         ]:
-            test_paths.assert_paths_agree(
-                *test_paths.random_case(*words, 0), ["kernel"]
-            )
+            case, batch = test_paths.random_case(*words, 0)
+            for size in 1, batch:
+                test_paths.assert_paths_agree(case, size, ["kernel"])
     print(json.dumps(report))
 
 

@@ -1,12 +1,15 @@
 """What the kernels ask of a machine: no compiler, no home folder, no spare thread."""
 
+import dataclasses
 import json
 import os
 import platform
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -15,8 +18,11 @@ from scipy import special
 
 import keras_caps as kc
 from keras_caps import backend
-from keras_caps.ops import lanes
-from keras_caps.ops.fused import compiler, functions, launch, memory
+from keras_caps.backend import cores
+from keras_caps.backend.native import compiler, ir, memory, program
+from keras_caps.ops.fused import functions, lanes, team
+from tests.layers import checks
+from tests.layers.cases import Case, capsules
 
 
 def run(cache, *words):
@@ -32,17 +38,88 @@ def run(cache, *words):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def test_a_second_process_compiles_nothing_and_any_thread_count_gives_its_bits(
-    tmp_path,
+def test_a_second_process_compiles_nothing_and_a_forked_one_works(tmp_path):
+    first, second = run(tmp_path, "fork"), run(tmp_path)
+    assert first["path"] == "kernel" and first["digest"] == second["digest"]
+    assert first["compiled"] > second["compiled"] == 0
+
+
+@pytest.mark.parametrize("trouble", ["no-llvmlite", "broken-llvmlite", "moved-names"])
+@pytest.mark.sampled("broken-llvmlite", "moved-names")
+def test_where_no_kernel_can_be_set_up_the_portable_path_runs(trouble, tmp_path):
+    assert run(tmp_path, trouble)["path"] == "portable"
+
+
+def bits_by_threads(case, batch, monkeypatch):
+    _, layer = case.model()
+    found = []
+    for count in 1, 3, 16:
+        monkeypatch.setattr(
+            backend._chosen(), "thread_count", lambda count=count: count
+        )
+        outputs, _, gradients = checks.differentiate(layer, case.inputs(batch))
+        found.append(b"".join(x.tobytes() for x in outputs + gradients))
+    assert getattr(layer, "routing", layer).path_taken == "kernel"
+    return found
+
+
+@pytest.mark.parametrize("kind", ["dense", "shared", "conv"])
+@pytest.mark.parametrize("name", kc.layers.ROUTINGS)
+@pytest.mark.sampled("em-conv", "dynamic-dense", "self-shared")
+def test_1_3_and_16_threads_give_the_same_bits(name, kind, monkeypatch):
+    # This is compiled in, so the sizes below are ones that no other test has.
+    monkeypatch.setattr(team, "WORTH_A_THREAD", 1)
+    routing = kc.layers.ROUTINGS[name](7, 3, share_transform=kind == "shared")
+    case = Case(lambda: routing, capsules(301, 6), None)
+    if kind == "conv":
+        case = Case(lambda: kc.ConvCapsule1D(routing, 3), capsules(9, 11, 6), None)
+    for batch in 1, 21:
+        first, *others = bits_by_threads(case, batch, monkeypatch)
+        assert others == [first, first]
+    assert sum(x.name.startswith("keras_caps") for x in threading.enumerate()) >= 15
+
+
+def test_a_thread_that_fails_to_start_costs_only_its_help(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    votes = np.float32(np.random.default_rng(0).normal(size=(64, 10, 400, 16)))
+    expected = keras.ops.convert_to_numpy(kc.ops.dynamic_routing(votes)[0])
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(backend._chosen(), "thread_count", lambda: 100)
+    for _ in range(2):
+        pose = keras.ops.convert_to_numpy(kc.ops.dynamic_routing(votes)[0])
+        np.testing.assert_array_equal(pose, expected)
+
+
+@pytest.mark.parametrize(
+    "groups, files, expected",
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        (
+            "4:cpu,cpuacct:/docker/1",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "50",
+                "cpu,cpuacct/cpu.cfs_period_us": "100",
+            },
+            1,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+    ],
+)
+def test_a_container_gets_the_threads_of_its_quota(
+    groups, files, expected, tmp_path, monkeypatch
 ):
-    first, second = run(tmp_path, "fork"), run(tmp_path, "one-thread")
-    assert [first["path"], first["compiled"], second["compiled"]] == ["kernel", 3, 0]
-    assert first["digest"] == second["digest"]
-    assert first["threads"] - second["threads"] == min(backend.thread_count(), 8) - 1
-
-
-def test_without_llvmlite_the_portable_path_runs(tmp_path):
-    assert run(tmp_path, "no-llvmlite")["path"] == "portable"
+    for name, text in (files | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cores, "_GROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(cores, "_quotas", cores._quotas.__wrapped__)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cores.usable() == expected
 
 
 @pytest.mark.slow
@@ -52,12 +129,10 @@ def test_narrower_vectors_give_the_same_results(tmp_path, processor, width):
     assert run(tmp_path, processor)["width"] == width
 
 
-def doubled(values):
-    def body(task, given):
-        given.x.write(given.x.read(3) * 2, 3)
-
-    launch.launch(body, 1, 0, x=values)
-    return values.tolist()
+def load_and_run():
+    with ir.module() as module, ir.function("double", 1) as (x,):
+        ir.leave(2 * x)
+    return compiler.from_python(*compiler.load(module.source, "double"), 1)(21)
 
 
 def test_a_cache_that_cannot_be_written_or_is_damaged_does_no_harm(
@@ -65,24 +140,39 @@ def test_a_cache_that_cannot_be_written_or_is_damaged_does_no_harm(
 ):
     (tmp_path / "file").touch()  # Permissions would not stop root.
     monkeypatch.setenv("KERAS_CAPS_CACHE", str(tmp_path / "file"))
-    assert doubled(np.float32([1, 2, 3, 4])) == [2, 4, 6, 4]
+    assert load_and_run() == 42
     monkeypatch.setenv("KERAS_CAPS_CACHE", str(tmp_path / "cache"))
-    doubled(np.ones(4, "float32"))
+    load_and_run()
     (stored,) = compiler.cache_folder().iterdir()
     whole = stored.read_bytes()
     stored.write_bytes(whole[: len(whole) // 2])
-    assert doubled(np.float32([1, 2, 3, 4])) == [2, 4, 6, 4]
+    assert load_and_run() == 42
     assert stored.read_bytes() == whole
 
 
-def test_two_models_train_in_two_threads_as_they_do_alone(monkeypatch):
-    monkeypatch.setattr(launch, "_WORTH_A_THREAD", 1)
-    poses = np.float32(np.random.default_rng(0).normal(size=(240, 6, 4)))
+@pytest.mark.parametrize("opened", ["nothing", "folder", "file", "owner"])
+def test_a_cache_that_others_can_write_is_not_read(opened, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_CAPS_CACHE", str(tmp_path / "cache"))
+    load_and_run()
+    (stored,) = compiler.cache_folder().iterdir()
+    if opened == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: stored.stat().st_uid + 1)
+    elif opened != "nothing":
+        (stored if opened == "file" else stored.parent).chmod(0o777)
+    with mock.patch.object(
+        compiler, "_object_code", wraps=compiler._object_code
+    ) as made:
+        assert load_and_run() == 42
+    assert made.call_count == (opened != "nothing")
+
+
+def test_two_models_train_in_two_threads_as_they_do_alone():
+    poses = np.float32(np.random.default_rng(0).normal(size=(240, 600, 4)))
 
     def make(cls):
         keras.utils.set_random_seed(0)
         model = keras.Sequential(
-            [keras.Input((6, 4)), cls(3, 4), kc.CapsuleActivation()]
+            [keras.Input((600, 4)), cls(3, 4), kc.CapsuleActivation()]
         )
         model.compile("sgd", "mse")
         return model
@@ -98,6 +188,20 @@ def test_two_models_train_in_two_threads_as_they_do_alone(monkeypatch):
         np.testing.assert_array_equal(weights, train(make(cls)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Elementwise(program.Program):
+    function: object
+    inputs, output_dtypes = [(1, "float32")], ["float32"]
+
+    def output_shapes(self, shapes):
+        return shapes
+
+    def trace(self, inputs, outputs):
+        x, y = (lanes.Array.of(z[0].address, "lanes") for z in (inputs, outputs))
+        for i in ir.loop(inputs[0].shape[0] // compiler.WIDTH):
+            y[i] = self.function(x[i])
+
+
 @pytest.mark.parametrize(
     "function, expected, x",
     [
@@ -108,14 +212,8 @@ def test_two_models_train_in_two_threads_as_they_do_alone(monkeypatch):
     ],
 )
 def test_the_elementary_functions(function, expected, x):
-    def body(task, given):
-        vectors = given.x.shaped(kind="lanes")
-        for i in lanes.loop(given.count):
-            vectors[i] = function(vectors[i])
-
     x = np.float32([np.nan, *x[1:]])
-    y = x.copy()
-    launch.launch(body, 1, 0, x=y, count=len(x) // compiler.WIDTH)
+    (y,) = Elementwise(function)(x)
     np.testing.assert_allclose(
         y,
         expected(np.float64(x)),
@@ -125,14 +223,13 @@ def test_the_elementary_functions(function, expected, x):
 
 
 def test_memory_is_reused_only_once_no_view_of_it_is_left():
-    memory._idle.clear()
-    first = memory.empty(1000, 1000)
+    first = memory.empty((1000, 1000))
     address, view = first.ctypes.data, first[3:].ravel()
     del first
-    second = memory.empty(1000, 1000)
+    second = memory.empty((1000, 1000))
     assert not np.shares_memory(second, view)
     del view
-    assert memory.empty(999, 1000).ctypes.data == address
+    assert memory.empty((999, 1000)).ctypes.data == address
     assert address % 64 == 0
 
 

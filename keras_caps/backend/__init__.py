@@ -2,12 +2,15 @@
 
 The names of the file that Keras has chosen are names of this package:
 
-- `on_accelerator()` and `thread_count()`.
+- `on_accelerator(x)`: whether ops on the tensor run on a GPU or the like. With no
+  tensor, whether they do by default.
+- `thread_count()`: how many threads a kernel may use.
 - `in_graph()`: whether this is traced into a graph that no compiler sees whole, and
   that may be saved. Only such a backend has `swapped`, `assert_all` and
   `quantises_activations`.
 - `has_values(x)`: whether the tensor's numbers can be read now.
-- `precisely(product, a, b)`: a matrix product that no GPU rounds to TensorFloat-32.
+- `einsum`, and `precisely(product, a, b)`: a matrix product that no GPU rounds to
+  TensorFloat-32.
 - `custom_gradient(function)`: `function` gives one tensor, and a function from that
   tensor's gradient to a tuple of the inputs'. Higher derivatives go through both.
 - `compiled(function)`, for a pure and hashable function.
@@ -16,14 +19,17 @@ The names of the file that Keras has chosen are names of this package:
   first axis of `blocked`, with one block alive at a time in both passes. `function`
   must not close over tensors.
 - `kernel_obstacle(tensors)`: why no kernel can run on them, or None.
-- `wins_on_few(x, large)`: whether its own ops beat a kernel on an example or two.
-- `fused(host, plain)`: `plain`, computed by `host` wherever that is safe.
+- `fused(forward, backward, plain)`: `plain`, computed by those two programs wherever
+  that is safe. `ops.fused.passes` describes them.
+
+Only this package uses a framework's private names. If one has moved, the portable path
+runs.
 """
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import keras
 
@@ -32,16 +38,6 @@ Tensors: TypeAlias = tuple[Tensor, ...]
 Function: TypeAlias = Callable[..., Tensors]
 
 _BACKENDS = ("tensorflow", "jax", "torch")
-
-
-class Host(Hashable, Protocol):
-    """A function and its gradient on NumPy arrays, as in `ops.fused.call`."""
-
-    def shapes(self, *shapes: tuple[int, ...]) -> list[tuple[int, ...]]: ...
-
-    def forward(self, *inputs: Any, out: Any = None) -> Sequence[Any]: ...
-
-    def backward(self, *arrays: Any, out: Any = None) -> Sequence[Any]: ...
 
 
 @functools.cache
@@ -56,6 +52,6 @@ def _chosen() -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("_") or name in (*_BACKENDS, "cores"):
+    if name.startswith("_") or name.startswith((*_BACKENDS, "cores", "native")):
         raise AttributeError(name)
     return getattr(_chosen(), name)

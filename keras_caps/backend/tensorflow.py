@@ -1,26 +1,44 @@
-"""TensorFlow.
+"""TensorFlow."""
 
-A graph may be saved, converted or compiled long after it is traced, so it only ever
-calls the plain function. The fast one is known to this process alone, as another
-implementation of the same interface, and Grappler swaps it in when the graph runs here.
-"""
-
+import contextlib
+import contextvars
 import functools
 import traceback
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
+import keras
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util, record
 
-from keras_caps.backend import Function, Host, Tensor, Tensors, cores
+from keras_caps.backend import Function, Tensor, Tensors, cores, native
+
+einsum = keras.ops.einsum
+custom_gradient = tf.custom_gradient
+_exporting = contextvars.ContextVar("exporting", default=False)
 
 
-@functools.cache
-def on_accelerator() -> bool:
-    return any(d.device_type != "CPU" for d in tf.config.get_visible_devices())
+def _accelerators() -> list:
+    return [x for x in tf.config.get_visible_devices() if x.device_type != "CPU"]
+
+
+def _requested_device() -> str:
+    """That of the innermost `tf.device`, also from around a traced function."""
+    if not tf.executing_eagerly() and (device := tf.zeros(()).device):
+        return str(device)
+    try:
+        from tensorflow.python.eager import context
+
+        return str(context.context().device_name)
+    except (ImportError, AttributeError):
+        return ""
+
+
+def on_accelerator(x: Tensor = None) -> bool:
+    # TensorFlow moves a tensor to its op, so the scope counts and not the tensor. XLA
+    # ignores the scopes inside a function.
+    return bool(_accelerators()) and (
+        in_xla() or "CPU" not in _requested_device().upper()
+    )
 
 
 def thread_count() -> int:
@@ -28,15 +46,14 @@ def thread_count() -> int:
     return chosen or cores.usable("TF_NUM_INTRAOP_THREADS")
 
 
-def _in_xla() -> bool:
-    return (
-        not tf.executing_eagerly()
-        and tf.__internal__.get_enclosing_xla_context() is not None
-    )
+def in_xla() -> bool:
+    internal = getattr(tf, "__internal__", None)
+    find = getattr(internal, "get_enclosing_xla_context", lambda: None)
+    return not tf.executing_eagerly() and find() is not None
 
 
 def in_graph() -> bool:
-    return not tf.executing_eagerly() and not _in_xla()
+    return not tf.executing_eagerly() and not in_xla()
 
 
 def has_values(x: Tensor) -> bool:
@@ -49,7 +66,7 @@ def assert_all(valid: Tensor, message: str, values: Tensor) -> None:
 
 
 def quantises_activations() -> bool:
-    """Whether `model.export` traces for that. A miss only loses an explanation."""
+    """Whether `model.export` is tracing for LiteRT with a `representative_dataset`."""
     return any(
         frame.f_globals.get("__name__") == "keras.src.export.litert"
         and frame.f_locals.get("kwargs", {}).get("representative_dataset") is not None
@@ -57,34 +74,50 @@ def quantises_activations() -> bool:
     )
 
 
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """What is traced inside is the same on every machine, since it may be saved."""
+    token = _exporting.set(True)
+    try:
+        yield
+    finally:
+        _exporting.reset(token)
+
+
+def _rounds_products() -> bool:
+    """NVIDIA's cards have TensorFloat-32 from compute capability 8 on."""
+    details = map(tf.config.experimental.get_device_details, _accelerators())
+    return tf.config.experimental.tensor_float_32_execution_enabled() and any(
+        x.get("compute_capability", (0,))[0] >= 8 for x in details
+    )
+
+
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     # No single op can be exempted from TensorFloat-32, except by its dtype.
-    if on_accelerator() and tf.config.experimental.tensor_float_32_execution_enabled():
+    if not _exporting.get() and on_accelerator() and _rounds_products():
         return tf.cast(product(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
     return product(a, b)
 
 
-custom_gradient = tf.custom_gradient
-
-
-def _compile(function: Function) -> Function:
+def with_xla(function: Function) -> Function:
     return tf.function(function, jit_compile=True, autograph=False)
 
 
-_compile_once = functools.lru_cache(maxsize=32)(_compile)
+_compile_once = functools.lru_cache(maxsize=32)(with_xla)
 
 
 def compiled(function: Function) -> Function:
-    if _in_xla():
+    if in_xla():
         # The gradient of a nested call needs constants from it. XLA would then take
         # every input for a constant, and compile again for each batch.
         return function
     # A graph keeps its own copy, which is freed with it.
-    return _compile(function) if in_graph() else _compile_once(function)
+    return with_xla(function) if in_graph() else _compile_once(function)
 
 
-def _pull_back(function: Function, inputs: Tensors, upstream: Tensors) -> Tensors:
-    # Copies, so that a tensor passed twice gets each gradient once.
+def pull_back(function: Function, inputs: Tensors, upstream: Tensors) -> Tensors:
+    """Runs `function`, and takes the gradients of its results to its inputs."""
+    # The inputs are copied, so that a tensor passed twice gets each gradient once.
     inputs = tuple(map(tf.identity, inputs))
     if tf.executing_eagerly():
         with tf.GradientTape() as tape:
@@ -103,7 +136,7 @@ def _pull_back(function: Function, inputs: Tensors, upstream: Tensors) -> Tensor
 def recomputed(function: Function) -> Function:
     @tf.custom_gradient
     def forward(*inputs: Tensor) -> tuple[Tensors, Function]:
-        return function(*inputs), lambda *upstream: _pull_back(
+        return function(*inputs), lambda *upstream: pull_back(
             function, inputs, upstream
         )
 
@@ -134,7 +167,7 @@ def map_blocks(
         count = tf.shape(blocked[0])[0]
 
         def step(index: Tensor, stacks: list, totals: list) -> tuple:
-            gradients = _pull_back(
+            gradients = pull_back(
                 function,
                 (*(tf.gather(x, index) for x in blocked), *shared),
                 tuple(tf.gather(y, index) for y in upstream),
@@ -169,129 +202,28 @@ def map_blocks(
     return tuple(mapped(*blocked, *shared))
 
 
-def _in_forward_mode(tensors: Tensors) -> bool:
-    """In a graph, forward mode goes through a custom gradient's insides."""
-    return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
+@functools.cache
+def _swapping() -> Any:
+    """The module `tensorflow_swap`, or None if a name that it needs has moved."""
+    try:
+        from keras_caps.backend import tensorflow_swap
 
-
-def wins_on_few(x: Tensor, large: bool) -> bool:
-    return large and not tf.executing_eagerly()
+        tensorflow_swap.in_forward_mode(())
+    except (ImportError, AttributeError):
+        return None
+    return tensorflow_swap
 
 
 def kernel_obstacle(tensors: Tensors) -> str | None:
-    if _in_forward_mode(tensors):
-        return "it is differentiated in forward mode"
-    if tf.executing_eagerly():
-        return None
-    if _in_xla():
-        return "XLA compiles the model"
-    options = tf.config.optimizer.get_experimental_options()
-    if (
-        options.get("disable_meta_optimizer")
-        or not options.get("implementation_selector", True)
-        or not tf.compat.v1.executing_eagerly_outside_functions()
-    ):
-        return "Grappler's implementation selector is off"
-    if tf.distribute.get_strategy().cluster_resolver is not None:
-        return "the graph runs in other processes"
-    return None
+    if not _swapping():
+        return "this TensorFlow cannot call a kernel"
+    return native.obstacle() or _swapping().obstacle(tensors)
 
 
-def _keeping_nothing(function: Function) -> Function:
-    def forward(*inputs: Tensor) -> Tensors:
-        # Of unknown size, since a kernel puts more in its place.
-        nothing = tf.compat.v1.placeholder_with_default(tf.zeros(1), [None])
-        return *function(*inputs), nothing
-
-    return forward
-
-
-def _starting_again(function: Function, count: int) -> Function:
-    return lambda *x: _pull_back(function, x[:count], x[count + 1 :])
-
-
-def _passes(fast: Any, count: int) -> tuple[Callable, Callable]:
-    """`fast` is a host, or a function and whether to compile it."""
-    if not isinstance(fast, tuple):
-        return fast.forward, fast.backward
-    function = _compile(fast[0]) if fast[1] else fast[0]
-    return _keeping_nothing(function), _starting_again(function, count)
-
-
-@functools.cache
-def _implementations(
-    plain: Function, fast: Any, count: int, back: bool, specs: tuple, placement: str
-) -> tuple[Any, Any]:
-    """One pass of both. The process forgets the fast one once it is freed."""
-    interface = {"api_implements": f"keras_caps_{uuid.uuid4().hex}"}
-
-    def trace(function: Function, **more: str) -> Any:
-        traced = tf.function(
-            lambda *x: tuple(function(*x)),
-            autograph=False,
-            experimental_attributes=interface | more,
-        )
-        return traced.get_concrete_function(*specs)
-
-    with tf.init_scope():
-        first = trace(_passes((plain, False), count)[back])
-        run, device = _passes(fast, count)[back], "GPU" if on_accelerator() else "CPU"
-        if not isinstance(fast, tuple):
-            host, device = run, "CPU"
-
-            def run(*x: Tensor) -> Tensors:
-                return tf.numpy_function(host, x, first.output_dtypes, stateful=False)
-
-        return first, trace(run, api_preferred_device=device)
-
-
-@functools.lru_cache(maxsize=32)
-def _second_order(plain: Function, count: int) -> Callable:
-    # In a graph, since forward mode pauses every tape that is started under it.
-    gradient = functools.partial(_pull_back, _starting_again(plain, count))
-    return tf.function(gradient, autograph=False)
-
-
-def _in_process(plain: Function, fast: Any) -> Function:
-    def run(back: bool, count: int, tensors: Tensors) -> Tensors:
-        if tf.executing_eagerly():
-            results = _passes(fast, count)[back](*map(np.asarray, tensors))
-            return tuple(map(tf.convert_to_tensor, results))
-        shapes = [x.shape for x in tensors]
-        if back:
-            shapes[count] = [None]
-        specs = tuple(map(tf.TensorSpec, shapes, (x.dtype for x in tensors)))
-        # A strategy writes its replica's device into the functions.
-        call, _ = _implementations(plain, fast, count, back, specs, tf.zeros(()).device)
-        device = tf.device("" if isinstance(fast, tuple) else "CPU")
-        # Under a tape the call would be to a copy, which has no other implementation.
-        with record.stop_recording(), device:
-            return call(*tensors)
-
-    @tf.custom_gradient
-    def forward(*inputs: Tensor) -> tuple[Tensors, Function]:
-        count = len(inputs)
-        *results, kept = run(False, count, inputs)
-
-        @tf.custom_gradient
-        def backward(*tensors: Tensor) -> tuple[Tensors, Function]:
-            return run(True, count, tensors), lambda *upstream: _second_order(
-                plain, count
-            )(tensors, upstream)
-
-        # Copies, which belong to the backward pass's graph where that is another.
-        return tuple(results), lambda *upstream: backward(
-            *map(tf.identity, (*inputs, kept, *map(tf.convert_to_tensor, upstream)))
-        )
-
-    return lambda *inputs: tuple(forward(*inputs))
-
-
-def fused(host: Host, plain: Function) -> Function:
-    return _in_process(plain, host)
+def fused(forward: Any, backward: Any, plain: Function) -> Function:
+    return _swapping().fused(forward, backward, plain)
 
 
 def swapped(fast: Function, plain: Function, compile_it: bool) -> Function:
-    """`plain` in the graph, and `fast`, compiled or not, when it runs here."""
-    swapping = _in_process(plain, (fast, compile_it))
-    return lambda *x: (plain if _in_forward_mode(x) else swapping)(*x)
+    """`plain` in the graph, and `fast`, compiled or not, when the graph runs here."""
+    return _swapping().swapped(fast, plain, compile_it) if _swapping() else plain

@@ -5,20 +5,25 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import keras
 import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from keras_caps.backend import Function, Host, Tensor, Tensors
+from keras_caps.backend import Function, Tensor, Tensors, cores, native
 
-
-@functools.cache
-def on_accelerator() -> bool:
-    return bool(torch.cuda.is_available())
-
-
-thread_count = torch.get_num_threads
+# Keras's own `einsum` would narrow float64.
+einsum = torch.einsum
 compiled = functools.lru_cache(maxsize=32)(torch.compile)
+
+
+def on_accelerator(x: Tensor = None) -> bool:
+    x = keras.ops.zeros(()) if x is None else x
+    return x.device.type not in ("cpu", "meta")
+
+
+def thread_count() -> int:
+    return cores.within_quota(torch.get_num_threads())
 
 
 def in_graph() -> bool:
@@ -26,18 +31,30 @@ def in_graph() -> bool:
 
 
 def has_values(x: Tensor) -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or x.is_meta
-        or torch._C._functorch.is_batchedtensor(x)
-    )
+    if torch.compiler.is_compiling() or x.is_meta:
+        return False
+    try:
+        return not torch._C._functorch.is_batchedtensor(x)
+    except AttributeError:
+        return _is_ordinary(x)
+
+
+def _rounds_products(x: Tensor) -> bool:
+    """Whether a product of float32 tensors on `x`'s device would use TensorFloat-32."""
+    if x.device.type != "cuda":
+        return False
+    settings = torch.backends.cuda.matmul
+    # Reading the older switch raises an error once the newer one has been set.
+    if hasattr(settings, "fp32_precision"):
+        return bool(settings.fp32_precision == "tf32")
+    return bool(settings.allow_tf32)
 
 
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
-    # Some of Keras's ops narrow float64, so the two may differ.
+    # Some of Keras's ops narrow float64, so the two dtypes may differ.
     dtype = torch.promote_types(a.dtype, b.dtype)
-    # The switch is global, and the backward pass would not see it turned for a while.
-    if on_accelerator() and torch.get_float32_matmul_precision() != "highest":
+    # The switch is global, so turning it for a while would miss the backward pass.
+    if _rounds_products(a):
         return product(a.double(), b.double()).to(dtype)
     return product(a.to(dtype), b.to(dtype))
 
@@ -93,7 +110,8 @@ def map_blocks(
     return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
 
 
-def _holds_numbers(x: Tensor) -> bool:
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether it is only numbers in the CPU's memory, which no transform wraps."""
     try:
         x.detach().numpy()
     except (RuntimeError, TypeError):
@@ -101,57 +119,46 @@ def _holds_numbers(x: Tensor) -> bool:
     return forward_ad.unpack_dual(x).tangent is None
 
 
-def wins_on_few(x: Tensor, large: bool) -> bool:
-    return large
-
-
 def kernel_obstacle(tensors: Tensors) -> str | None:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "PyTorch traces the model"
-    if torch._C._are_functorch_transforms_active():
-        return "`torch.func` transforms the model"
-    if not all(map(_holds_numbers, tensors)):
+    try:
+        if torch._C._are_functorch_transforms_active():
+            return "`torch.func` transforms the model"
+    except AttributeError:
+        return "this PyTorch cannot say whether `torch.func` transforms the model"
+    if not all(map(_is_ordinary, tensors)):
         return "a tensor is not an ordinary one on the CPU"
-    return None
+    return native.obstacle()
 
 
-def _on_host(function: Callable, tensors: Tensors) -> Tensors:
-    return tuple(
-        map(torch.from_numpy, function(*(x.detach().numpy() for x in tensors)))
-    )
+def _run(program: Callable, tensors: Tensors) -> Tensors:
+    return tuple(map(torch.from_numpy, program(*(x.detach().numpy() for x in tensors))))
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, host: Host, plain: Function, *inputs: Tensor) -> Tensors:
-        *results, kept = _on_host(host.forward, inputs)
-        context.host, context.plain = host, plain
-        context.save_for_backward(*inputs, kept)
+    def forward(context: Any, functions: tuple, *inputs: Tensor) -> Tensors:
+        forward, context.backward_kernel, context.plain = functions
+        *results, saved = _run(forward, inputs)
+        context.save_for_backward(*inputs, saved)
         return tuple(results)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Tensors:
-        *inputs, kept = context.saved_tensors
-        goes_on = torch.is_grad_enabled()
-        if not goes_on and kernel_obstacle(upstream) is None:
-            return (
-                None,
-                None,
-                *_on_host(context.host.backward, (*inputs, kept, *upstream)),
-            )
+        *inputs, saved = context.saved_tensors
+        is_differentiated = torch.is_grad_enabled()
+        if not is_differentiated and kernel_obstacle(upstream) is None:
+            return None, *_run(context.backward_kernel, (*inputs, saved, *upstream))
         with torch.enable_grad():
-            # Views, so that a tensor passed twice gets each gradient once.
+            # With views, a tensor that is passed twice gets each gradient once.
             own = [x.view_as(x) if x.requires_grad else x.detach() for x in inputs]
             results = context.plain(*(x.requires_grad_() for x in own))
-        live = [
-            pair
-            for pair in zip(results, upstream, strict=True)
-            if pair[0].requires_grad
-        ]
-        results, upstream = zip(*live, strict=True)
-        options = {"create_graph": goes_on, "materialize_grads": True}
-        return None, None, *torch.autograd.grad(results, own, upstream, **options)
+        pairs = zip(results, upstream, strict=True)
+        results, upstream = zip(*(x for x in pairs if x[0].requires_grad), strict=True)
+        options = {"create_graph": is_differentiated, "materialize_grads": True}
+        return None, *torch.autograd.grad(results, own, upstream, **options)
 
 
-def fused(host: Host, plain: Function) -> Function:
-    return functools.partial(_Fused.apply, host, plain)
+def fused(forward: Any, backward: Any, plain: Function) -> Function:
+    return functools.partial(_Fused.apply, (forward, backward, plain))

@@ -1,7 +1,6 @@
 """The one place that picks an algorithm's path, and runs it."""
 
 import dataclasses
-import importlib.util
 import math
 import os
 from typing import NamedTuple
@@ -99,8 +98,6 @@ def refuse(path: str, reason: str) -> ValueError:
 def _kernel_obstacle(
     algorithm: Algorithm, shape: _Shape, tensors: Tensors, options: Options
 ) -> str | None:
-    if reason := backend.kernel_obstacle(tensors):
-        return reason
     if options.jit_compile is True:
         return "`jit_compile=True` asks for the compiled portable path"
     if options.objective:
@@ -113,8 +110,8 @@ def _kernel_obstacle(
         return f"the kernels take capsules of up to {LARGEST_KERNEL_DIM} numbers"
     if shape.windows and shape.child_dim is None:
         return "in a convolution the kernels need a built-in transform"
-    if not importlib.util.find_spec("llvmlite"):
-        return "the kernels need the package llvmlite"
+    if reason := backend.kernel_obstacle(tensors):
+        return reason
     if not (algorithm.kernels and algorithm.kernels()):
         return f"{algorithm} has no kernel"
     if algorithm.needs == "children" and shape.child_dim is None:
@@ -122,23 +119,13 @@ def _kernel_obstacle(
     return None
 
 
-def _kernel_loses(
-    algorithm: Algorithm, shape: _Shape, tensors: Tensors, options: Options
-) -> bool:
-    if backend.on_accelerator():
+def _portable_is_faster(algorithm: Algorithm, shape: _Shape, tensors: Tensors) -> bool:
+    if backend.on_accelerator(tensors[0]):
         return True
     children = math.prod(map(known, shape.children))
-    if shape.child_dim and algorithm.kernel_is_slower(children, known(shape.dim)):
-        return True
-    if shape.batch == 1 and not (options.training or options.couplings):
-        # Calling Python costs more than the kernel saves on the cheapest routings.
-        is_shared = shape.child_dim and tensors[2].shape[0] == 1
-        is_traced = not backend.has_values(tensors[0])
-        callback_is_slow = backend.in_graph() or (is_shared and is_traced)
-        if shape.windows or not (algorithm.needs != "votes" and callback_is_slow):
-            return False
-    few = shape.is_few and type(algorithm).batch_first is Algorithm.batch_first
-    return few and backend.wins_on_few(tensors[0], shape.is_large)
+    return bool(
+        shape.child_dim and algorithm.kernel_is_slower(children, known(shape.dim))
+    )
 
 
 def choose(
@@ -146,7 +133,7 @@ def choose(
 ) -> str:
     path = wanted(options.path)
     if path == "kernel" or (
-        path == "auto" and not _kernel_loses(algorithm, shape, tensors, options)
+        path == "auto" and not _portable_is_faster(algorithm, shape, tensors)
     ):
         reason = _kernel_obstacle(algorithm, shape, tensors, options)
         if reason is None:
@@ -265,10 +252,15 @@ def run(
         fast = _portable(algorithm, wiring, tensors, options, plain=shape.is_few)
         plain = _portable(algorithm, wiring, tensors, options, plain=True)
     if path == "kernel":
-        from keras_caps.ops.fused.call import Fused
+        from keras_caps.backend.native import threads
+        from keras_caps.ops.fused.passes import passes
 
-        host = Fused(algorithm.kernels(), wiring, options.couplings, options.recompute)
-        function = backend.fused(host, plain)
+        threads.use(backend.thread_count())
+        shapes = tuple(tuple(x.shape) for x in (*tensors, *settings))
+        extras = options.couplings, options.recompute
+        function = backend.fused(
+            *passes(algorithm.kernels(), wiring, shapes, *extras), plain
+        )
     else:
         function = _in_framework(fast, plain, shape, algorithm.compiles_well, options)
     return tuple(function(*tensors, *settings)), path

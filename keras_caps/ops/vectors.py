@@ -34,7 +34,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
     """At full precision, as `matmul`."""
-    return backend.precisely(functools.partial(ops.einsum, subscripts), a, b)
+    return backend.precisely(functools.partial(backend.einsum, subscripts), a, b)
 
 
 def pooled(shares: Tensor, votes: Tensor) -> Tensor:

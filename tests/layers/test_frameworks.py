@@ -93,21 +93,27 @@ def test_functions_traced_before_a_save_run_without_the_library(name, tmp_path):
     spec = [tf.TensorSpec((None, 6, 4))]
     module.serve = tf.function(lambda poses: model(poses), input_signature=spec)
     module.saliency = tf.function(saliency, input_signature=spec)
+    module.compiled = tf.function(saliency, jit_compile=True).get_concrete_function(
+        *spec
+    )
     signature = module.serve.get_concrete_function()
     np.savez(
         tmp_path / "expected.npz",
         poses=POSES,
         serve=module.serve(POSES),
         saliency=module.saliency(POSES),
+        compiled=module.compiled(tf.constant(POSES)),
     )
     tf.saved_model.save(module, str(tmp_path / "model"), signatures=signature)
+    saved = (tmp_path / "model" / "saved_model.pb").read_bytes()
+    assert b"KerasCaps" not in saved and b"XlaCallModule" not in saved
     script = """
 import sys
 sys.modules["keras_caps"] = None
 import numpy as np, tensorflow as tf
 saved, loaded = np.load("expected.npz"), tf.saved_model.load("model")
-for name in ("serve", "saliency"):
-    result = getattr(loaded, name)(saved["poses"])
+for name in ("serve", "saliency", "compiled"):
+    result = getattr(loaded, name)(tf.constant(saved["poses"]))
     np.testing.assert_allclose(result, saved[name], atol=1e-4, rtol=1e-3)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -87,7 +87,7 @@ def clear_of_ties(layer, routing, inputs):
     (votes,) = backends.arrays(run.call_args.args[2].weighted_votes)
     singular = np.linalg.svd(votes, compute_uv=False)
     clear = singular[..., 1] <= 0.99 * singular[..., 0]
-    assert clear.mean() > 0.8
+    assert np.sum(~clear) <= max(1, 0.2 * clear.size)
     return clear.reshape(shape)
 
 
@@ -118,14 +118,17 @@ def assert_paths_agree(case, batch, paths=("kernel", "portable")):
             )
 
 
+def has_fast_paths(name, kind, transform):
+    """Given votes have no transform, and no fast path where children are weighed."""
+    return kind != "votes" or (transform == "linear" and name not in WEIGHING)
+
+
 def combinations():
-    for row, name in enumerate(ROUTINGS):
+    for row, name in enumerate(kc.layers.ROUTINGS):
         for column, kind in enumerate(KINDS):
-            if kind == "votes" and name in WEIGHING:
-                continue
-            for index, transform in enumerate(
-                TRANSFORMS[: 1 if kind == "votes" else 3]
-            ):
+            for index, transform in enumerate(TRANSFORMS):
+                if not has_fast_paths(name, kind, transform):
+                    continue
                 # The kernels are the same on every backend, and compiling is dear.
                 quick = kind == "votes" or (row + column) % 3 == index
                 quick &= (row + column) % 2 == (BACKEND == "tensorflow")

@@ -12,7 +12,8 @@ from keras import ops
 
 import keras_caps as kc
 from keras_caps import backend
-from keras_caps.ops.fused import call
+from keras_caps.backend.native import program
+from tests import backends
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
 from tests.layers import cases, checks
 from tests.layers.cases import CASES, packed
@@ -23,27 +24,70 @@ every_routing = pytest.mark.parametrize("name", ROUTINGS)
 
 
 @pytest.fixture
-def stages():
-    """The names of the kernels that have run."""
-    with mock.patch.object(call, "launch", wraps=call.launch) as launch:
-        yield lambda: [type(c.args[0]).__name__ for c in launch.call_args_list]
+def kernel_calls():
+    """Gives the number of passes that kernels have run since it was last asked."""
+    last = [program.calls()]
+
+    def since():
+        last.append(program.calls())
+        return last[-1] - last[-2]
+
+    return since
 
 
+@pytest.mark.parametrize("jit_compile", ["auto", True][: 1 + (BACKEND == "tensorflow")])
 @pytest.mark.parametrize("name", ["spectral", "class-em", "conv1d-dynamic"])
-@pytest.mark.sampled("spectral", "conv1d-dynamic")
-def test_plain_fit_and_predict_run_the_kernels(name, stages):
+@pytest.mark.sampled(
+    "spectral-auto", *["conv1d-dynamic-True"] * (BACKEND == "tensorflow")
+)
+def test_fit_and_predict_run_the_kernels(name, jit_compile, kernel_calls):
     model, layer = CASES[name].model()
     inputs = CASES[name].inputs(8)
+    options = {
+        "jit_compile": jit_compile,
+        "steps_per_execution": 1 + (BACKEND != "torch"),
+    }
+    model.compile("sgd", ["mse", "mse"], **options)
     targets = model.predict(inputs, verbose=0)
-    assert stages() == ["Forward"]
-    model.compile("sgd", ["mse", "mse"], steps_per_execution=2)
+    assert_all_close(targets, model(inputs))
     model.fit(inputs, list(targets), batch_size=4, verbose=0)
-    assert stages()[1:] == ["Forward", "Backward", "Pull"] * 2
+    kernel_calls()  # The first calls include the library's own trial of a kernel.
+    model.predict(inputs, verbose=0)
+    assert kernel_calls() == 1
+    model.fit(inputs, list(targets), batch_size=4, verbose=0)
+    assert kernel_calls() == 4
     assert getattr(layer, "routing", layer).path_taken == "kernel"
 
 
+@pytest.mark.skipif(BACKEND == "torch", reason="PyTorch runs op by op from Python")
+@pytest.mark.parametrize("jit_compile", [True, False][: 1 + (BACKEND == "tensorflow")])
+def test_a_traced_step_runs_its_kernels_with_no_python(jit_compile, kernel_calls):
+    layer, poses = cases.em(), ops.array(INPUTS[0])
+    layer.build(poses.shape)
+
+    def step(poses):
+        return backends.gradient(lambda x: layer(x, training=True)[0], poses)
+
+    if BACKEND == "jax":
+        import jax
+
+        traced = jax.jit(step)
+        assert "callback" not in traced.lower(poses).as_text()
+    else:
+        import tensorflow as tf
+
+        traced = tf.function(step, jit_compile=jit_compile)
+    expected = arrays(step(poses))
+    arrays(traced(poses)), kernel_calls()
+    entered = []
+    # A callback would start a frame of ours, on this thread or on one of the framework.
+    with mock.patch.object(program.Program, "__call__", entered.append):
+        assert_all_close(traced(poses), expected)
+    assert [kernel_calls(), entered] == [2, []]
+
+
 @pytest.mark.parametrize("path", ["portable", "reference"])
-def test_a_path_can_be_forced_by_argument_or_variable(path, stages, monkeypatch):
+def test_a_path_can_be_forced_by_argument_or_variable(path, kernel_calls, monkeypatch):
     layer = cases.dynamic(compute_path=path)
     assert layer.path_taken is None
     layer = type(layer).from_config(layer.get_config())
@@ -51,7 +95,7 @@ def test_a_path_can_be_forced_by_argument_or_variable(path, stages, monkeypatch)
     monkeypatch.setenv("KERAS_CAPS_PATH", path)
     other = cases.dynamic()
     other(INPUTS)
-    assert [layer.path_taken, other.path_taken, stages()] == [path, path, []]
+    assert [layer.path_taken, other.path_taken, kernel_calls()] == [path, path, 0]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +139,7 @@ def test_a_wrong_path_is_named(monkeypatch):
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
 @pytest.mark.parametrize("path", ["kernel", "portable"])
-def test_a_graph_holds_no_callback_xla_call_or_loop(path):
+def test_a_graph_holds_no_kernel_xla_call_or_loop(path):
     import tensorflow as tf
 
     layer = kc.DynamicRouting(10, 16, compute_path=path)
@@ -103,7 +147,7 @@ def test_a_graph_holds_no_callback_xla_call_or_loop(path):
     traced = tf.function(layer).get_concrete_function(tf.TensorSpec((None, 600, 8)))
     text = str(traced.graph.as_graph_def())
     assert "Softmax" in text
-    assert not any(word in text for word in ("PyFunc", "_XlaMustCompile", "While"))
+    assert not any(word in text for word in ("KerasCaps", "Xla", "While"))
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
@@ -246,7 +290,8 @@ def product_precisions(function, x):
 @every_routing
 @pytest.mark.parametrize("batch", [1, 8])
 def test_on_a_gpu_the_routing_has_no_rounded_product(name, batch, monkeypatch):
-    monkeypatch.setattr(backend._chosen(), "on_accelerator", lambda: True)
+    monkeypatch.setattr(backend._chosen(), "on_accelerator", lambda *_: True)
+    monkeypatch.setattr(backend._chosen(), "_rounds_products", lambda: True, False)
     layer, votes = getattr(cases, name)(), ops.ones((batch, 3, 12, 4))
     found = product_precisions(lambda x: layer((x, ops.ones((batch, 12)))), votes)
     assert layer.path_taken == "portable"

@@ -4,24 +4,17 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from keras_caps.ops.fused.compiler import REGISTERS, WIDTH
-from keras_caps.ops.lanes import (
-    Array,
-    Lanes,
-    Variable,
-    Whole,
-    least,
-    loop,
-    shuffle,
-)
+from keras_caps.backend.native.compiler import REGISTERS, WIDTH
+from keras_caps.backend.native.ir import Whole, loop, when
+from keras_caps.ops.fused.lanes import Array, Lanes, Variable, shuffle
 
-# The registers that may hold sums, beside those for the operands.
+# This many registers may hold sums. The others are left for the operands.
 SUMS = REGISTERS * 5 // 8
 Entry = Callable[[Any, Any], Lanes]
-# Takes an entry's indices, and then its value.
+# A function that stores an entry. It takes the entry's indices, and then its value.
 Put = Callable[..., None]
 
 
@@ -35,13 +28,22 @@ def pieces(total: int, most: int) -> list[range]:
     return [range(at, min(at + size, total)) for at in range(0, total, size)]
 
 
-def _blocks(total: int, size: int) -> Iterator[list[Whole]]:
-    """The indices of the whole blocks, in a loop, and then those that are left."""
-    whole = total - total % size
-    for at in [0] if whole == size else loop(whole, step=size):
+def runs(total: int, most: int, keep_last: bool = False) -> Iterator[list[Whole]]:
+    """Cuts `range(total)` into even runs, each a list of indices to be unrolled.
+
+    The whole runs are one loop, and then come the indices that are left. With
+    `keep_last`, the last index is always among those, and so is a plain integer.
+    """
+    size = even_size(total, most)
+    whole = (total - keep_last) // size * size
+    for at in [0] if whole == size else loop(whole, step=size) if whole else []:
         yield [at + i for i in range(size)]
     if whole < total:
         yield list(range(whole, total))
+
+
+def unrolled_if_few(count: int) -> Iterable[Whole]:
+    return range(count) if count <= 5 else loop(count)
 
 
 def _block(
@@ -69,10 +71,12 @@ def product(
     rows: int, columns: int, depth: Whole, left: Entry, right: Entry, put: Put
 ) -> None:
     """Calls `put(m, n, sum over k of left(m, k) * right(k, n))` for each entry."""
+    if not columns:
+        return
     height = even_size(rows, min(REGISTERS // 4, max(4, SUMS // columns)))
     width = even_size(columns, SUMS // height)
-    for some_rows in _blocks(rows, height):
-        for some_columns in _blocks(columns, width):
+    for some_rows in runs(rows, height):
+        for some_columns in runs(columns, width):
             _block(some_rows, some_columns, depth, left, right, put)
 
 
@@ -86,7 +90,7 @@ def gram(size: int, depth: Whole, matrix: Array, put: Put) -> None:
     """Puts the lower triangle of `matrix' matrix`, for `matrix` of `[depth, size]`."""
     side = even_size(size, 4 if REGISTERS > 16 else 3)
     entries = (lambda m, k: matrix[k, m]), (lambda k, n: matrix[k, n]), put
-    for rows in _blocks(size, side):
+    for rows in runs(size, side):
         for at in loop(rows[0], step=side):
             _block(rows, [at + i for i in range(side)], depth, *entries)
         _block(rows, rows, depth, *entries)
@@ -108,7 +112,7 @@ def clear(array: Array, size: Whole) -> None:
         array.shaped()[i] = 0
 
 
-def setting(array: Array) -> Put:
+def writing_to(array: Array) -> Put:
     return lambda *place: array.__setitem__(place[:-1], place[-1])
 
 
@@ -117,7 +121,7 @@ def adding_to(array: Array) -> Put:
 
 
 def transposed(rows: Sequence[Lanes]) -> list[Lanes]:
-    """Of `WIDTH` vectors: first within groups of four lanes, which is cheap."""
+    """Transposes `WIDTH` vectors, first within groups of four lanes, which is cheap."""
     groups = range(0, WIDTH, 4)
     quads = [rows[at : at + 4] for at in groups]
     zips = [
@@ -139,36 +143,20 @@ def transposed(rows: Sequence[Lanes]) -> list[Lanes]:
 
 
 def spans(size: Whole) -> Iterator[tuple[Whole, Whole]]:
-    """Where each vector of `size` floats starts, and how many floats remain."""
-    for at in loop(size, step=WIDTH):
-        yield at, remaining(size, at)
+    """Where each vector of `size` floats starts, and how many floats it has.
 
-
-def remaining(size: Whole, at: Whole) -> Whole:
-    return WIDTH if isinstance(size, int) and size % WIDTH == 0 else size - at
-
-
-def to_lanes(
-    rows: Array, count: Whole, size: Whole, out: Array, ahead: Whole = 0
-) -> None:
-    """From `count` rows of `size` floats. Further lanes repeat the last row.
-
-    It writes whole blocks, so up to `WIDTH` items past `size`. It asks for the floats
-    that lie `ahead` of those it reads: the processor does not foresee so many rows.
+    The last vector is traced apart, so that the others need no mask.
     """
-    lines = [rows[least(lane, count - 1)] for lane in range(WIDTH)]
-    for at, rest in spans(size):
-        for line in lines if ahead else ():
-            line.at(at + ahead).prefetch()
-        for i, x in enumerate(transposed([line.at(at).read(rest) for line in lines])):
-            out.shaped()[at + i] = x
+    whole = size // WIDTH * WIDTH
+    for at in loop(whole, step=WIDTH):
+        yield at, WIDTH
+    if not isinstance(size, int):
+        with when(whole, size):
+            yield whole, size - whole
+    elif whole < size:
+        yield whole, size - whole
 
 
-def from_lanes(source: Array, count: Whole, size: Whole, rows: Array) -> None:
-    """Undoes `to_lanes`."""
-    lines = [rows[least(lane, count - 1)] for lane in range(WIDTH)]
-    for at, rest in spans(size):
-        values = transposed([source.shaped()[at + i] for i in range(WIDTH)])
-        # Downwards, so that the last row overwrites the further lanes.
-        for line, x in reversed(list(zip(lines, values, strict=True))):
-            line.at(at).write(x, rest)
+def clear_floats(array: Array, size: Whole) -> None:
+    for at, count in spans(size):
+        array.shaped().at(at).write(0, count)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from keras_caps.ops.lanes import Lanes, lanes, maximum, on_bits, sqrt, where
+from keras_caps.ops.fused.lanes import Lanes, lanes, maximum, on_bits, sqrt, where
 from keras_caps.ops.vectors import SMALLEST_SQUARED_LENGTH
 
 # Adding it rounds a float to a whole number, which is then its lowest bits.

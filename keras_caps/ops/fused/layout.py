@@ -1,210 +1,176 @@
-"""What follows from the shapes of a kernel's inputs: its sizes, tables and tasks."""
+"""What is compiled into a kernel, and how its work is cut up when it runs.
+
+The cuts depend on the shapes alone. Threads only share the pieces out, so their number
+changes no bit of a result.
+"""
 
 import dataclasses
-import functools
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from keras_caps.backend.native.compiler import WIDTH
+from keras_caps.backend.native.ir import Whole, divide_up, least, most
+from keras_caps.ops.fused.lanes import VECTOR_BYTES, Arena
+from keras_caps.ops.fused.transforms import Linear
 
-from keras_caps.ops import transforms
-from keras_caps.ops.algorithm import Wiring
-from keras_caps.ops.fused import transforms as fused
-from keras_caps.ops.fused.compiler import WIDTH
-from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.links import Links, links_of, most_links
-from keras_caps.ops.fused.single import Single
-from keras_caps.ops.fused.sweep import Sizes
-from keras_caps.ops.geometry import Grid, Window
-from keras_caps.ops.lanes import Arena
+if TYPE_CHECKING:
+    from keras_caps.ops.fused.kernels import Kernels
 
-Shapes = Sequence[tuple[int, ...]]
-# Votes are kept once making them again costs this many multiplications an entry.
-_DEARER_THAN_MEMORY = 100
-# Shared weights' gradients are summed in this many parts, whatever the threads, so
-# that their bits do not depend on those.
-_PARTS = 8
-_FOLDED_BUNDLE, _LARGEST_BUNDLE = 8, 64
+# The arrays of a wave should stay in the last cache.
+_WAVE_VECTORS = 12 * 2**20 // VECTOR_BYTES
+_MOST_TILES_IN_WAVE = 64
+# A sweep is cut into 16 tasks if its blocks then have 8 steps, which pay for adding up
+# their sums, and into more only if they have more steps.
+_TASKS_AND_STEPS = (16, 8), (64, 64)
+_MOST_BLOCKS = 64
+# Tasks that add to the same weights' gradient each need a copy of it.
+_MOST_COPIES = 16
 
 
-def _cuts(count: int, parts: int) -> list[tuple[int, int]]:
-    parts = max(1, min(parts, count))
-    return list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """What is compiled in. The batch, the children and the grid are not.
+
+    Attributes:
+        bundle: The most steps in a bundle.
+        transform: None if the votes are given.
+        by_child: For each array with a row for each child, the floats in a row. These
+            are the transform's weights, and then the algorithm's own.
+        settings: The floats of each of the algorithm's other tensors.
+        coordinates: The entries of a vote that its child's position is added to.
+        holds: A pass makes the votes once, and holds them for its sweeps.
+        folds: The votes are never made: see `pools.FoldedPool`.
+        couplings: The couplings are a result.
+        shares_children: A child's couplings sum to one over all of its windows.
+    """
+
+    parents: int
+    dim: int
+    bundle: int
+    transform: Linear | None
+    by_child: tuple[int, ...]
+    settings: tuple[int, ...]
+    coordinates: tuple[int, ...]
+    holds: bool
+    folds: bool
+    couplings: bool
+    shares_children: bool
+
+    @property
+    def child_dim(self) -> int:
+        return self.transform.child_dim if self.transform else 0
+
+    @property
+    def width(self) -> int:
+        """The size of what a sweep pools: a vote, or a pose if the votes are folded."""
+        return self.child_dim if self.folds else self.dim
+
+    @property
+    def padded_width(self) -> int:
+        """The room for one pooled vector."""
+        # A stride of a large power of two would put all parents in one cache set.
+        return self.width + 2 * (self.folds and self.width % 16 == 0)
+
+    @property
+    def grain(self) -> int:
+        """Bundles start at multiples of this, the height of a folded product."""
+        return 4 if self.folds else 1
+
+    @property
+    def step_size(self) -> int:
+        """The vectors of one step: its votes, or its pose if they are folded."""
+        return self.child_dim if self.folds else self.parents * self.dim
+
+    def held(self, new: Arena, steps: Whole) -> tuple[Any, Any]:
+        """Lays out the activations of so many steps, and their votes or poses."""
+        # A folded product has a fixed size, and so reads past a short bundle.
+        return new(steps), new(steps + self.grain - 1, self.step_size)
 
 
-def _check(wiring: Wiring, pose: tuple, activation: tuple, weights: Shapes) -> None:
-    """A graph may have been traced without these sizes, and a kernel checks nothing."""
-    if wiring.transform is None:
-        fits = activation == (pose[0], pose[2])
-    else:
-        rows = 1, wiring.geometry.transforms(pose[-2])
-        fits = activation == pose[:-1] and weights[0][0] in rows
-    if not fits:
-        raise ValueError(
-            "Expected as many activations as children, and as many children as the "
-            f"layer was built for. Received: pose.shape={pose}, "
-            f"activation.shape={activation}"
-        )
+def _power_of_two(at_most: Whole, limit: int) -> Whole:
+    """The largest one within both bounds, and at least 1."""
+    halves = [2**k for k in range(limit.bit_length() - 1)]
+    return 1 + sum(half * least(at_most // (2 * half), 1) for half in halves)
 
 
-def _transform(wiring: Wiring, child_dim: int, weights: Shapes) -> fused.Linear | None:
-    if wiring.transform is None:
-        return None
-    parents, dim = wiring.transform.vote_shape(weights)
-    if isinstance(wiring.transform, transforms.Residual):
-        return fused.Residual(child_dim, parents, dim, hidden=weights[2][-1])
-    is_matrix = isinstance(wiring.transform, transforms.Matrix)
-    return (fused.Matrix if is_matrix else fused.Linear)(child_dim, parents, dim)
-
-
-class SingleLayout(NamedTuple):
-    body: Single
-    arguments: dict[str, Any]
-    kept_floats: int
-
-
-def _bundle(kernels: Kernels, folds: bool, lanes_each: int) -> int:
-    bundle = max(kernels.bundle_lanes // lanes_each, kernels.fewest_in_bundle)
-    return _FOLDED_BUNDLE if folds else min(bundle, _LARGEST_BUNDLE)
+def _size(lay_out: Any, *arguments: Any) -> Whole:
+    lay_out(new := Arena(), *arguments)
+    return new.size
 
 
 class Layout:
-    """For the inputs of `Wiring`.
+    """The sizes of one call. Those named `*_size` count vectors, for one tile.
 
-    Attributes:
-        repeats: How many lanes an example fills: 1, or one for each parent.
-        margins: The padding along each axis of the grid.
-        arguments: Those of every stage, beside the inputs.
-        effort: As `launch` takes it, for all the stages.
-        single: The forward pass with parents for lanes, if that is the one to take.
+    Args:
+        rows: Of the whole batch.
+        children: Of one row.
+        together: So many rows in a run must be in the same wave.
     """
 
     def __init__(
-        self, kernels: Kernels, wiring: Wiring, couplings: bool, shapes: Shapes
+        self,
+        kernels: "Kernels",
+        sizes: Sizes,
+        rows: Whole,
+        children: Whole,
+        together: Whole,
     ) -> None:
-        pose, weights = shapes[0], wiring.split(shapes[2:])[0]
-        _check(wiring, pose, shapes[1], weights)
-        geometry, transform = wiring.geometry, _transform(wiring, pose[-1], weights)
-        parents, dim = (transform.parents, transform.dim) if transform else pose[1::2]
-        batch, *grid, types = shapes[1]
-        self.repeats = parents if kernels.lone_parents and not transform else 1
-        self.tiles = math.ceil(batch * self.repeats / WIDTH)
-        self.arguments: dict[str, Any] = {}
+        self.kernels, self.sizes = kernels, sizes
+        self.rows, self.children = rows, children
+        self.slices = _power_of_two(WIDTH // most(rows, 1), WIDTH)
+        self.rows_in_tile = WIDTH // self.slices
+        self.steps = divide_up(children, self.slices)
 
-        entries = geometry.entries if transform and isinstance(geometry, Grid) else ()
-        if entries:
-            places = np.indices([*grid, types])[:-1].reshape(len(grid), -1).T
-            centres = np.ascontiguousarray((places + 0.5) / grid, np.float32)
-            self.arguments["coordinates"] = centres
-        window = geometry if isinstance(geometry, Window) else None
-        self.margins = [
-            window.margins(i) if window else (0, 0) for i in range(len(grid))
-        ]
-        grid = [size + sum(ends) for size, ends in zip(grid, self.margins, strict=True)]
-        self._children, rows = math.prod(grid) * types, weights[0][0] if weights else 1
-        self._places = (
-            (window, tuple(grid), types) if window else (None, (), self._children)
+        self.held_size = _size(sizes.held, self.steps) if sizes.holds else 0
+        self.saved_size = _size(kernels.saved_for_backward, sizes, self.steps)
+        self.grads_size = _size(kernels.backward_scratch, sizes, self.steps)
+        self.sums_size = _size(kernels.block_sums, sizes)
+        tile_size = self.held_size + self.saved_size + self.grads_size
+        tiles = least(_WAVE_VECTORS // tile_size, _MOST_TILES_IN_WAVE)
+        runs = most(most(tiles, 1) * WIDTH // most(together, 1), 1)
+        self.rows_in_wave = most(least(runs * together, rows), 1)
+        self.tiles_in_wave = divide_up(self.rows_in_wave, WIDTH)
+        # Even an empty batch has a wave, which clears the weights' gradients.
+        self.waves = most(divide_up(rows, self.rows_in_wave), 1)
+        self.tiles = self.waves * self.tiles_in_wave
+        # 1 if the votes of all tiles are few enough to be saved for the backward pass.
+        self.saves_votes = least(_WAVE_VECTORS // (self.tiles * tile_size), 1)
+
+    @property
+    def saved_vectors(self) -> Whole:
+        """The first one says whether the others were filled."""
+        return 1 + self.tiles * (self.saved_size + self.saves_votes * self.held_size)
+
+    @property
+    def effort(self) -> Whole:
+        """About how many vector instructions the forward pass takes."""
+        sizes, sweeps = self.sizes, self.kernels.sweeps
+        making = sizes.transform.cost if sizes.transform and not sizes.folds else 0
+        step = sizes.parents * (sizes.width * (making + 4 * sweeps) + 20 * sweeps)
+        parents = sizes.parents * self.kernels.parent_effort(sizes.dim)
+        return self.tiles * (self.steps * step + parents)
+
+    def sweep_blocks(self) -> Whole:
+        """How many blocks a sweep cuts each tile into."""
+        counts = (
+            least(divide_up(tasks, self.tiles_in_wave), self.steps // steps)
+            for tasks, steps in _TASKS_AND_STEPS
         )
-        self._shares_weights = bool(weights and (window or rows < self._children))
+        return _power_of_two(most(*counts), _MOST_BLOCKS)
 
-        is_one_matrix = type(transform) is fused.Linear and rows == 1
-        folds = (
-            kernels.algorithm.needs != "votes"
-            and is_one_matrix
-            and not (window or entries)
-        )
-        cost = transform.cost // (dim if folds else 1) if transform else 0
-        own, links = parents // self.repeats, most_links(window)
-        self.sizes = Sizes(
-            parents=own,
-            dim=dim,
-            bundle=_bundle(kernels, folds, links * own * dim),
-            links=links,
-            transform=transform,
-            weights=tuple(math.prod(shape[1:]) for shape in weights),
-            coordinates=entries,
-            holds=not folds and cost * (kernels.sweeps - 1) > _DEARER_THAN_MEMORY,
-            folds=folds,
-            couplings=couplings,
-            lone_links=bool(window and not window.shares_children),
-        )
+    def weight_blocks(self, weight_rows: Whole) -> tuple[Whole, Whole, Whole]:
+        """How a wave is cut where a task should keep a block's weights in its cache.
 
-        tables = self._links(self.sizes.bundle)
-        first = batch * tables.groups, parents
-        self.result_shapes = [(*first, dim), first, (*first, tables.slots)][
-            : 2 + couplings
-        ]
-        counts = self.sizes.counts(tables.groups, tables.slots, self._children)
-        kept, work = Arena(), Arena()
-        self.sizes.held(kept, tables.groups, tables.slots)
-        kernels.kept(kept, counts)
-        kernels.work(work, counts)
-        # One vector in front says whether the rest was filled.
-        self.kept_floats = (1 + self.tiles * kept.size) * WIDTH
-        self.work_floats = self.tiles * work.size * WIDTH
-        each = tables.slots * dim * (cost + 8) * kernels.sweeps + kernels.parent_effort(
-            dim
-        )
-        self.effort = self.tiles * tables.groups * own * each
-        self.arguments |= tables._asdict() | {
-            "batch": batch * self.repeats,
-            "children": self._children,
-            "weight_rows": rows,
-            "kept_size": kept.size,
-            "work_size": work.size,
-            "bundle_count": len(tables.bundles),
-        }
-        is_single = batch * self.repeats == 1 and self._children and not couplings
-        self.single = self._single(kernels, wiring, weights) if is_single else None
-
-    def _single(
-        self, kernels: Kernels, wiring: Wiring, weights: Shapes
-    ) -> SingleLayout:
-        tiled, transform = self.sizes, self.sizes.transform
-        vectors = math.ceil(tiled.parents / WIDTH)
-        sizes = dataclasses.replace(
-            tiled,
-            parents=vectors,
-            bundle=_bundle(kernels, tiled.folds, tiled.links * vectors * tiled.dim),
-            transform=transform and dataclasses.replace(transform, parents=vectors),
-            holds=not tiled.folds,
-        )
-        axes = transform.parent_axes if transform else ()
-        around = tuple(
-            (math.prod(shape[1:axis]), math.prod(shape[axis + 1 :]))
-            for shape, axis in zip(weights, axes, strict=False)
-        )
-        normalizes = bool(wiring.transform and wiring.transform.normalize)
-        body = Single(kernels, sizes, tiled.parents, around, normalizes)
-
-        tables, kept = self._links(sizes.bundle), Arena()
-        sizes.held(kept, tables.groups, tables.slots)
-        kernels.kept(kept, sizes.counts(tables.groups, tables.slots, self._children))
-        own = {"sources": tables.sources(), "bundle_count": len(tables.bundles)}
-        return SingleLayout(body, tables._asdict() | own, kept.size * WIDTH)
-
-    def _links(self, bundle: int) -> Links:
-        return links_of(*self._places, bundle)
-
-    @functools.cached_property
-    def pulling(self) -> tuple[dict[str, Any], int]:
-        """The arguments of `Pull`, and its number of copies of the weights' sums."""
-        shared = self._shares_weights
-        if self.sizes.folds or not self.sizes.weights:
-            # No child has weights to keep in the cache, so a task is whole tiles.
-            tables = self._links(self.sizes.bundle)
-            runs = [(0, len(tables.bundles))]
-            tiles = _cuts(self.tiles, _PARTS if self.sizes.folds else self.tiles)
-        else:
-            tables = self._links(min(self.sizes.bundle, self._children // _PARTS or 1))
-            runs = _cuts(len(tables.bundles), _PARTS if shared else len(tables.bundles))
-            tiles = _cuts(self.tiles, _PARTS // len(runs))
-        tasks = [
-            (*run, *some, t * len(runs) + r if shared else t)
-            for t, some in enumerate(tiles)
-            for r, run in enumerate(runs)
-        ]
-        arguments = tables._asdict() | {"tasks": np.array(tasks, np.int64)}
-        return arguments, tasks[-1][-1] + 1
+        Returns:
+            The blocks; the sets of tiles, of which a task takes one; and the copies of
+            the weights' gradient that the tasks add to.
+        """
+        if self.sizes.folds or not self.sizes.transform:
+            return self.sweep_blocks(), self.tiles_in_wave, 1
+        sharers = most(self.children // most(weight_rows, 1), 1)
+        is_shared = least(sharers - 1, 1)
+        allowed = is_shared * least(sharers, _MOST_COPIES)
+        allowed += (1 - is_shared) * _MOST_BLOCKS
+        bundles = divide_up(self.steps, self.sizes.bundle)
+        blocks = _power_of_two(least(bundles, allowed), _MOST_BLOCKS)
+        sets = least(self.tiles_in_wave, divide_up(_MOST_COPIES, blocks))
+        return blocks, sets, sets * (1 + is_shared * (blocks - 1))

@@ -1,161 +1,164 @@
 """The kernels of the routings that pool their votes by agreement with a query."""
 
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from keras_caps.backend.native.ir import Index, Whole, loop, when
 from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.bundle import Bundle
 from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.pools import Terms, pool_of
-from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
-from keras_caps.ops.lanes import Arena, Array, Index, loop, when
-
-
-def weigh(bundle: Bundle, table: Array) -> None:
-    for row, j in bundle.cells():
-        table[row, j] *= bundle.activation[j]
+from keras_caps.ops.fused.lanes import Arena, Array
+from keras_caps.ops.fused.layout import Sizes
+from keras_caps.ops.fused.pools import Terms, pool_for
+from keras_caps.ops.fused.tile import Tile
+from keras_caps.ops.fused.wave import Wave
 
 
 class Pooling(Kernels):
-    """Each round sums `softmax(<vote, query>) * vote`, the votes being weighted.
+    """Each iteration sums `softmax(<vote, query>) * vote`, the votes being weighted.
 
-    The first query is zero, and the next is the parents' `answer` to that sum. If the
-    routing `remembers`, the answer adds to the last query. If it `detaches` its
-    couplings, no gradient goes through them.
+    The first query is zero, and `next_query` makes each later one from the sum.
+
+    Attributes:
+        accumulates: Each query adds to the last one, so the logits add up.
     """
 
-    remembers: ClassVar[bool]
-    detaches: ClassVar[bool] = False
+    accumulates: ClassVar[bool] = False
 
     @property
-    def _first_differentiated(self) -> int:
-        return self.algorithm.iterations - 1 if self.detaches else 0
+    def first_differentiated(self) -> int:
+        """The first iteration whose sum has a gradient."""
+        return 0
 
     def offset(self, bundle: Bundle, couplings: Array) -> None:
-        """May add to the couplings of each round after the first."""
+        """May add to the couplings of each iteration after the first."""
 
-    def offset_gradient(
-        self, bundle: Bundle, grad_couplings: Array, grad_settings: Array
-    ) -> None:
+    def offset_gradient(self, bundle: Bundle) -> None:
         """Adds to the gradient of the settings that `offset` read."""
 
-    def answer(self, tile: Tile, kept: Any, t: Index) -> None:
-        """From the sums in `kept.direction[t]`, makes any next query."""
+    def next_query(self, tile: Tile, t: Index) -> None:
+        """Takes the sums in `saved.direction[t]`, and makes any next query."""
         raise NotImplementedError
 
-    def answer_gradient(
-        self, tile: Tile, kept: Any, work: Any, t: Index, grad_settings: Array
-    ) -> None:
-        """From the next round's `work.grad_query` to `work.grad_total[t]`."""
+    def next_query_gradient(self, tile: Tile, t: Index) -> None:
+        """Goes from `grad.query`, which is the next iteration's, to `grad.total[t]`."""
         raise NotImplementedError
 
-    def conclude(self, tile: Tile, kept: Any) -> None:
-        """Makes the results, once the last round is answered."""
+    def conclude(self, tile: Tile) -> None:
+        """Makes the results, after the last `next_query`."""
         raise NotImplementedError
 
-    def conclude_gradient(
-        self, tile: Tile, kept: Any, work: Any, grad_settings: Array
-    ) -> None:
-        """From the results' gradients to the last of `work.grad_total`."""
+    def conclude_gradient(self, tile: Tile) -> None:
+        """Goes from the results' gradients to the last of `grad.total`."""
         raise NotImplementedError
 
-    def kept(self, new: Arena, counts: Counts) -> Any:
-        """`wanted` is a query, and `pooled` a sum, as they are for the children."""
-        rounds, parents = self.algorithm.iterations, counts.parents
-        direction = new(rounds, parents, counts.dim)
+    def saved_for_backward(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
+        """`folded_query` and `pooled` are the query and the sum as pooled vectors."""
+        count, parents = self.sweeps, sizes.parents
+        direction = new(count, parents, sizes.dim)
         return SimpleNamespace(
             direction=direction,
-            pose=direction and direction[rounds - 1],
-            query=new(rounds, parents, counts.dim),
-            wanted=new(rounds, parents, counts.width),
-            pooled=new(rounds, parents, counts.width),
-            length=new(rounds, parents),
+            pose=direction and direction[count - 1],
+            query=new(count, parents, sizes.dim),
+            folded_query=new(count, parents, sizes.padded_width),
+            pooled=new(count, parents, sizes.padded_width),
+            length=new(count, parents),
             activation=new(parents),
-            couplings=new(rounds - 1, counts.pairs),  # from the second round on
+            couplings=new(count - 1, steps, parents),  # from the second iteration on
         )
 
-    def work(self, new: Arena, counts: Counts) -> Any:
-        rounds, parents = self.algorithm.iterations, counts.parents
+    def backward_scratch(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
+        count, parents = self.sweeps, sizes.parents
         return SimpleNamespace(
-            grad_total=new(rounds, parents, counts.dim),
-            grad_pooled=new(rounds, parents, counts.width),
-            grad_wanted=new(rounds, parents, counts.width),
-            grad_pose=new(parents, counts.dim),
-            grad_query=new(parents, counts.dim),
-            grad_activation=new(parents),
-            grad_logits=new(rounds - 1, counts.pairs),
+            total=new(count, parents, sizes.dim),
+            pooled=new(count, parents, sizes.padded_width),
+            folded_query=new(count, parents, sizes.padded_width),
+            pose=new(parents, sizes.dim),
+            query=new(parents, sizes.dim),
+            activation=new(parents),
+            logits=new(count - 1, steps, parents),
         )
 
-    def forward(self, tile: Tile, kept: Any) -> None:
-        dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
-        blocks.clear(kept.query, tile.parents * dim)
-        for t in loop(last + 1):
-            with when(0, t):
-                votes.fold(kept.query[t], kept.wanted[t])
-            blocks.clear(kept.pooled[t], tile.parents * tile.sizes.width)
-            for bundle in tile.bundles():
-                table = bundle.table()
+    def block_sums(self, new: Arena, sizes: Sizes) -> Any:
+        return new(sizes.parents, sizes.padded_width)
+
+    def forward(self, wave: Wave) -> None:
+        sizes, votes = wave.sizes, pool_for(wave.sizes)
+        for t in loop(self.sweeps):
+
+            def logits(bundle: Bundle) -> Array:
+                return bundle.weighted(
+                    votes.agree(bundle, bundle.saved.folded_query[t])
+                )
+
+            for bundle, couplings in wave.coupled_sweep(t, logits):
+                bundle.copy(couplings, shares := bundle.table())
+                with when(0, t):
+                    self.offset(bundle, shares)
+                bundle.scale(shares, bundle.activation, shares)
+                votes.pool(bundle, shares, bundle.sums)
+            for tile in wave.tiles():
+                saved = tile.saved
+                tile.add_up(
+                    lambda sums: sums,
+                    sizes.parents * sizes.padded_width,
+                    saved.pooled[t],
+                )
+                blocks.clear(saved.direction[t], sizes.parents * sizes.dim)
+                votes.unfold(tile, saved.pooled[t], saved.direction[t])
                 with when(t, 1):
-                    bundle.spread_evenly(table)
-                with when(0, t):
-                    votes.agree(bundle, kept.wanted[t], table)
-                    weigh(bundle, table)
-                    bundle.softmax(table)
-                    bundle.save(table, kept.couplings[t - 1])
-                bundle.return_couplings(table, last - t)
-                with when(0, t):
-                    self.offset(bundle, table)
-                weigh(bundle, table)
-                votes.pool(bundle, table, kept.pooled[t])
-            total = kept.direction[t]
-            blocks.clear(total, tile.parents * dim)
-            votes.unfold(kept.pooled[t], total)
-            self.answer(tile, kept, t)
-        self.conclude(tile, kept)
+                    blocks.clear(saved.query, sizes.parents * sizes.dim)
+                self.next_query(tile, t)
+                with when(t, self.sweeps - 1):
+                    votes.fold(tile, saved.query[t + 1], saved.folded_query[t + 1])
+                with when(self.sweeps - 2, t):
+                    self.conclude(tile)
 
-    def backward(self, tile: Tile, kept: Any, work: Any, grad_settings: Array) -> None:
-        dim, last, votes = tile.sizes.dim, self.algorithm.iterations - 1, pool_of(tile)
-        self.conclude_gradient(tile, kept, work, grad_settings)
-        first = self._first_differentiated
-        for done in loop(last - first):
+    def backward(self, wave: Wave) -> None:
+        sizes, votes, last = wave.sizes, pool_for(wave.sizes), self.sweeps - 1
+        for tile in wave.tiles():
+            self.conclude_gradient(tile)
+            votes.fold(tile, tile.grad.total[last], tile.grad.pooled[last])
+        for done in loop(last - self.first_differentiated):
             t = last - done
-            votes.fold(work.grad_total[t], work.grad_pooled[t])
-            blocks.clear(work.grad_wanted[t], tile.parents * tile.sizes.width)
-            for bundle in tile.bundles():
-                couplings, table = bundle.table(), bundle.table()
-                bundle.load(kept.couplings[t - 1], couplings)
-                votes.agree(bundle, work.grad_pooled[t], table)
-                weigh(bundle, table)
-                self.offset_gradient(bundle, table, grad_settings)
-                bundle.add_upstream(table, done)
-                bundle.softmax_gradient(couplings, table)
-                bundle.save(table, work.grad_logits[t - 1])
-                weigh(bundle, table)
-                votes.pool(bundle, table, work.grad_wanted[t])
-            with when(done, 1 if self.remembers else last):
-                blocks.clear(work.grad_query, tile.parents * dim)
-            votes.unfold(work.grad_wanted[t], work.grad_query)
-            self.answer_gradient(tile, kept, work, t - 1, grad_settings)
-        votes.fold(work.grad_total[first], work.grad_pooled[first])
 
-    def pull(
-        self, bundle: Bundle, kept: Any, work: Any, grad_activation: Array
-    ) -> None:
-        rounds, votes = self.algorithm.iterations, pool_of(bundle.tile)
-        couplings, grad_logits = bundle.table(rounds), bundle.table(rounds - 1)
+            def grad_couplings(bundle: Bundle, _: Array) -> Array:
+                return bundle.weighted(votes.agree(bundle, bundle.grad.pooled[t]))
+
+            for bundle, grad_logits in wave.coupled_sweep_back(t, grad_couplings):
+                votes.pool(bundle, bundle.weighted(grad_logits), bundle.sums)
+            for tile in wave.tiles():
+                grad, size = tile.grad, sizes.parents * sizes.padded_width
+                tile.add_up(lambda sums: sums, size, grad.folded_query[t])
+                with when(done, 1 if self.accumulates else last):
+                    blocks.clear(grad.query, sizes.parents * sizes.dim)
+                votes.unfold(tile, grad.folded_query[t], grad.query)
+                self.next_query_gradient(tile, t - 1)
+                votes.fold(tile, grad.total[t - 1], grad.pooled[t - 1])
+        votes.weight_gradient(wave, self._folded_pairs)
+
+    def _folded_pairs(self, tile: Tile) -> Iterator[tuple[Array, Array]]:
+        for t in loop(self.sweeps, start=self.first_differentiated):
+            yield tile.saved.pooled[t], tile.grad.total[t]
+        for t in loop(self.sweeps, start=self.first_differentiated + 1):
+            yield tile.grad.folded_query[t], tile.saved.query[t]
+
+    def vote_gradients(self, bundle: Bundle, grad_activation: Array) -> None:
+        saved, grad, first = bundle.saved, bundle.grad, self.first_differentiated
+        couplings, grad_logits = bundle.table(self.sweeps), bundle.table(self.sweeps)
         bundle.spread_evenly(couplings[0])
-        first = self._first_differentiated
-        count = rounds - first
-        for t in loop(rounds - 1, start=max(first - 1, 0)):
-            bundle.load(kept.couplings[t], couplings[t + 1])
-            self.offset(bundle, couplings[t + 1])
-            if not self.detaches:
-                bundle.load(work.grad_logits[t], grad_logits[t])
+        for t in loop(self.sweeps, start=max(first, 1)):
+            bundle.copy(bundle.pairs(saved.couplings[t - 1]), couplings[t])
+            self.offset(bundle, couplings[t])
+        for t in loop(self.sweeps, start=first + 1):
+            bundle.copy(bundle.pairs(grad.logits[t - 1]), grad_logits[t])
+        self.offset_gradient(bundle)
+        count = self.sweeps - first
         parts = [
-            Terms(couplings.at(first), work.grad_pooled.at(first), count),
-            Terms(grad_logits, kept.wanted.at(1), count - 1),
+            Terms(couplings.at(first), grad.pooled.at(first), count),
+            Terms(
+                grad_logits.at(first + 1), saved.folded_query.at(first + 1), count - 1
+            ),
         ]
-        votes.pull(bundle, parts, grad_activation)
-        votes.pull_weights(
-            bundle, kept.pooled.at(first), work.grad_total.at(first), count
-        )
-        votes.pull_weights(bundle, work.grad_wanted.at(1), kept.query.at(1), count - 1)
+        pool_for(bundle.sizes).vote_gradients(bundle, parts, grad_activation)

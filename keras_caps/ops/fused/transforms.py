@@ -1,31 +1,29 @@
-"""The built-in transforms for one child of a tile, and their gradients.
+"""The built-in transforms for one step of a tile, and their gradients.
 
-A pose is `[child_dim]` and its votes are `[parents, dim]`, both in lanes. `weights`
-are that child's own, flat. `pull_back` adds to the gradients that it is given.
+A pose is `[child_dim]` and its votes are `[parents, dim]`, both in lanes. Each weight
+is one child's row, flat. A backward function adds to the gradients that it is given.
 """
 
 import dataclasses
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
 
+from keras_caps.backend.native.compiler import WIDTH
+from keras_caps.backend.native.ir import Index, Whole, loop, when
 from keras_caps.ops.fused import blocks
-from keras_caps.ops.fused.compiler import WIDTH
 from keras_caps.ops.fused.functions import inverse_root
-from keras_caps.ops.lanes import (
+from keras_caps.ops.fused.lanes import (
     Array,
-    Index,
     Lanes,
     Variable,
-    Whole,
-    across_lanes,
+    chosen,
     lanes,
-    loop,
     maximum,
     scratch,
+    sum_of_lanes,
     where,
 )
+from keras_caps.ops.fused.weights import Run, StepWeights
 
 Arrays = Sequence[Array]
 
@@ -36,14 +34,18 @@ def times(
     rows: int,
     columns: int,
     put: blocks.Put,
-    ahead: int = 0,
+    ahead: bool = False,
 ) -> None:
-    """Puts each entry of `x @ matrix`, and asks for the weights that lie `ahead`."""
+    """Puts each entry of `x @ matrix`.
+
+    With `ahead`, it prefetches as many floats as the matrix has, from its end on. The
+    next child's matrix lies there.
+    """
 
     def weight(k: Index, n: Whole) -> Lanes:
-        # Once for each cache line.
-        if ahead and matrix.kind == "float" and getattr(n, "offset", n) % 16 == 0:
-            matrix.at(k, n + ahead).prefetch()
+        # One prefetch serves a cache line of 16 floats.
+        if ahead and (n if isinstance(n, int) else n.offset) % 16 == 0:
+            matrix.shaped(columns).at(rows + k, n).prefetch()
         return matrix[k, n]
 
     blocks.product(
@@ -51,32 +53,58 @@ def times(
     )
 
 
-def by_example(x: Array, size: int) -> Array:
-    """`size` lanes as floats, `[WIDTH, size]`."""
-    vectors = math.ceil(size / WIDTH)
-    rows = scratch(WIDTH, vectors + 1).shaped((vectors + 1) * WIDTH, kind="float")
-    blocks.from_lanes(x, WIDTH, vectors * WIDTH, rows)
-    return rows
+def _room_by_lane(size: int) -> Array:
+    """`[WIDTH, size]` floats, with room to read or write a vector past each row."""
+    vectors = math.ceil(size / WIDTH) + 1
+    return scratch(WIDTH, vectors).shaped(vectors * WIDTH, kind="float")
+
+
+def by_lane(x: Array, size: int) -> Array:
+    """Transposes `size` vectors into floats `[WIDTH, size]`."""
+    out = _room_by_lane(size)
+    for at in loop(size, step=WIDTH):
+        vectors = blocks.transposed([x.shaped()[at + i] for i in range(WIDTH)])
+        for lane, vector in enumerate(vectors):
+            out.at(lane, at).write(vector)
+    return out
+
+
+def _columns(size: int) -> Iterator[tuple[int, int, int]]:
+    """The whole vectors of `size` floats, and then the rest: start, vectors, floats."""
+    yield 0, size // WIDTH, WIDTH
+    yield size - size % WIDTH, int(size % WIDTH > 0), size % WIDTH
 
 
 def add_outer(
-    x: Array | None, examples: Array, rows: int, columns: int, matrix: Array
+    x: Array | None,
+    right: Array,
+    rows: int,
+    columns: int,
+    matrix: Array,
+    first_lane: Whole = 0,
+    lane_count: Whole = WIDTH,
 ) -> None:
-    """Adds the outer product of `x`, or of 1, with rows, summed over the examples."""
+    """Adds to `matrix` the outer products of `x` and `right`, summed over some lanes.
 
-    def put(m: Whole, n: Whole, value: Lanes) -> None:
-        place, rest = matrix.at(m, n * WIDTH), blocks.remaining(columns, n * WIDTH)
-        place.write(place.read(rest) + value, rest)
-        place.at(rows, 0).prefetch()  # the next child's
+    `x` is in lanes, or None for a single 1. `right` is as `by_lane` gives it.
+    """
+    left = x and x.shaped(WIDTH, kind="float").at(0, first_lane)
+    right = right.at(first_lane)
+    for start, vectors, floats in _columns(columns):
 
-    blocks.product(
-        rows,
-        math.ceil(columns / WIDTH),
-        WIDTH,
-        lambda m, lane: x.shaped(WIDTH, kind="float")[m, lane] if x else lanes(1),
-        lambda lane, n: examples.at(lane, n * WIDTH).read(),
-        put,
-    )
+        def put(m: Whole, n: Whole, value: Lanes) -> None:
+            place = matrix.at(m, start + n * WIDTH)
+            place.write(place.read(floats) + value, floats)
+            place.at(rows, 0).prefetch()  # The next child's gradient lies there.
+
+        blocks.product(
+            rows,
+            vectors,
+            lane_count,
+            lambda m, lane: left[m, lane] if left else lanes(1),
+            lambda lane, n: right.at(lane, start + n * WIDTH).read(),
+            put,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +112,10 @@ class Linear:
     child_dim: int
     parents: int
     dim: int
-    # Of each weight.
-    parent_axes: ClassVar[tuple[int, ...]] = (2,)
+
+    @property
+    def weight_count(self) -> int:
+        return 1
 
     @property
     def cost(self) -> int:
@@ -93,46 +123,116 @@ class Linear:
         return self.child_dim
 
     @property
-    def _size(self) -> int:
+    def size(self) -> int:
         return self.parents * self.dim
 
+    def vote_step(self, pose: Array, weights: StepWeights, votes: Array) -> None:
+        with when(weights.run_count, 2):
+            for run in weights.runs(only_real=False):
+                _linear(pose, run.weights[0], self.child_dim, self.size, votes)
+        # Where lanes have different weights, each makes its votes as a row of floats.
+        with when(1, weights.run_count):
+            rows, floats = _room_by_lane(self.size), pose.shaped(WIDTH, kind="float")
+            for run in weights.runs(only_real=False):
+                for lane in loop(run.stop, start=run.start):
+                    self._vote_in_row(floats.across(lane), run.weights[0], rows[lane])
+            for at, count in blocks.spans(self.size):
+                vectors = [rows.at(lane, at).read() for lane in range(WIDTH)]
+                for i, vector in enumerate(blocks.transposed(vectors)[:count]):
+                    votes.shaped()[at + i] = vector
+
+    def _vote_in_row(self, pose: Array, kernel: Array, out: Array) -> None:
+        kernel, whole = kernel.shaped(self.size), self.size // WIDTH
+        for run in blocks.runs(
+            math.ceil(self.size / WIDTH), blocks.SUMS, keep_last=True
+        ):
+            sums = [Variable() for _ in run]
+            for i in loop(self.child_dim):
+                for total, n in zip(sums, run, strict=True):
+                    is_last = isinstance(n, int) and n == whole
+                    place = kernel.at(i, n * WIDTH)
+                    total += pose[i] * place.read(
+                        self.size % WIDTH if is_last else WIDTH
+                    )
+            for total, n in zip(sums, run, strict=True):
+                out.at(n * WIDTH).write(total)
+
+    def backward_step(
+        self, pose: Array, weights: StepWeights, grad_votes: Array, grad_pose: Array
+    ) -> None:
+        rows, shape = by_lane(grad_votes, self.size), (self.child_dim, self.size)
+        # `partial[i, lane]` is a vector whose sum is that lane's `grad_pose[i]`.
+        partial = scratch(self.child_dim, WIDTH)
+        for run in weights.runs(only_real=True):
+            kernel, gradient = (
+                x[0].shaped(self.size) for x in (run.weights, run.gradients)
+            )
+            add_outer(pose, rows, *shape, gradient, run.start, run.stop - run.start)
+            with when(weights.run_count, 2):
+                put = blocks.adding_to(grad_pose)
+                times(
+                    grad_votes.shaped(), kernel.flipped(), *shape[::-1], put, ahead=True
+                )
+            with when(1, weights.run_count):
+                for lane in loop(run.stop, start=run.start):
+                    self._products_in_row(kernel, rows[lane], partial.across(lane))
+        with when(1, weights.run_count):
+            for i in loop(self.child_dim):
+                vectors = blocks.transposed([partial[i, lane] for lane in range(WIDTH)])
+                grad_pose[i] += blocks.total(vectors)
+
+    def _products_in_row(self, kernel: Array, row: Array, out: Array) -> None:
+        for run in blocks.runs(self.child_dim, blocks.SUMS):
+            sums = [Variable() for _ in run]
+            for at, count in blocks.spans(self.size):
+                upstream = row.at(at).read(count)
+                for total, i in zip(sums, run, strict=True):
+                    total += upstream * kernel.at(i, at).read(count)
+            for total, i in zip(sums, run, strict=True):
+                out[i] = total
+
+
+def _linear(x: Array, kernel: Array, rows: int, columns: int, out: Array) -> None:
+    put = out.shaped().__setitem__
+    times(x, kernel.shaped(columns), rows, columns, put, ahead=True)
+
+
+class _ByRuns(Linear):
+    """A transform that works on all lanes, once for each run of equal weights."""
+
     def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
-        kernel, put = weights[0].shaped(self._size), votes.shaped().__setitem__
-        times(
-            pose, kernel, self.child_dim, self._size, put, self.child_dim * self._size
-        )
+        raise NotImplementedError
 
-    def pull_back(
-        self,
-        pose: Array,
-        weights: Arrays,
-        grad_votes: Array,
-        grad_pose: Array,
-        grad_weights: Arrays,
+    def backward(
+        self, pose: Array, run: Run, grad_votes: Array, grad_pose: Array
     ) -> None:
-        size = self._size
-        rows = by_example(grad_votes, size)
-        self._pull_back(
-            pose, weights[0], grad_votes, rows, grad_pose, grad_weights[0], size
-        )
+        raise NotImplementedError
 
-    def _pull_back(
-        self,
-        pose: Array,
-        kernel: Array,
-        upstream: Array,
-        examples: Array,
-        grad_pose: Array,
-        grad_kernel: Array,
-        size: int,
+    def vote_step(self, pose: Array, weights: StepWeights, votes: Array) -> None:
+        own, flat = scratch(self.size), votes.shaped()
+        for run in weights.runs(only_real=False):
+            out = chosen(1, weights.run_count, own, flat)
+            self.vote(pose, run.weights, out.shaped(self.dim))
+            with when(1, weights.run_count):
+                flags = run.flags()
+                for i in loop(self.size):
+                    flat[i] = where(flags, own[i], flat[i])
+
+    def backward_step(
+        self, pose: Array, weights: StepWeights, grad_votes: Array, grad_pose: Array
     ) -> None:
-        flipped, put = kernel.shaped(size).flipped(), blocks.adding_to(grad_pose)
-        times(upstream.shaped(), flipped, size, self.child_dim, put)
-        add_outer(pose, examples, self.child_dim, size, grad_kernel.shaped(size))
+        own, flat = scratch(self.size), grad_votes.shaped()
+        for run in weights.runs(only_real=True):
+            with when(1, weights.run_count):
+                flags = run.flags()
+                for i in loop(self.size):
+                    own[i] = where(flags, flat[i], 0)
+            upstream = chosen(1, weights.run_count, own, flat)
+            self.backward(pose, run, upstream.shaped(self.dim), grad_pose)
 
 
 @dataclasses.dataclass(frozen=True)
-class Matrix(Linear):
+class Matrix(_ByRuns):
     @property
     def cost(self) -> int:
         return math.isqrt(self.dim)
@@ -141,43 +241,41 @@ class Matrix(Linear):
         side = self.cost
         pose, kernel = pose.shaped(side), weights[0].shaped(self.parents, side)
         for p in loop(self.parents):
-            put = blocks.setting(votes[p].shaped(side))
+            put = blocks.writing_to(votes[p].shaped(side))
             blocks.multiply(side, side, side, pose, kernel.across(p), put)
 
-    def pull_back(
-        self,
-        pose: Array,
-        weights: Arrays,
-        grad_votes: Array,
-        grad_pose: Array,
-        grad_weights: Arrays,
+    def backward(
+        self, pose: Array, run: Run, grad_votes: Array, grad_pose: Array
     ) -> None:
         side = self.cost
-        kernel = weights[0].shaped(self.parents, side)
-        grad_kernel = scratch(side, self.parents, side)
+        kernel = run.weights[0].shaped(self.parents, side)
+        grad_kernel, transposed = (
+            scratch(side, self.parents, side),
+            pose.shaped(side).flipped(),
+        )
         for p in loop(self.parents):
-            upstream, own = grad_votes[p].shaped(side), kernel.across(p)
+            upstream = grad_votes[p].shaped(side)
             put = blocks.adding_to(grad_pose.shaped(side))
-            blocks.multiply(side, side, side, upstream, own.flipped(), put)
-            turned, put = (
-                pose.shaped(side).flipped(),
-                blocks.setting(grad_kernel.across(p)),
-            )
-            blocks.multiply(side, side, side, turned, upstream, put)
-        for at, rest in blocks.spans(self._size):
+            blocks.multiply(side, side, side, upstream, kernel.across(p).flipped(), put)
+            put = blocks.writing_to(grad_kernel.across(p))
+            blocks.multiply(side, side, side, transposed, upstream, put)
+        for at, count in blocks.spans(self.size):
             rows = blocks.transposed(
                 [grad_kernel.shaped()[at + i] for i in range(WIDTH)]
             )
-            place = grad_weights[0].at(at)
-            place.write(place.read(rest) + blocks.total(rows), rest)
+            place = run.gradients[0].at(at)
+            place.write(place.read(count) + blocks.total(rows), count)
 
 
 @dataclasses.dataclass(frozen=True)
-class Residual(Linear):
+class Residual(_ByRuns):
     """The weights are those of `ops.transforms.residual_votes`."""
 
     hidden: int
-    parent_axes = 1, 1, 1, 2, 2
+
+    @property
+    def weight_count(self) -> int:
+        return 4 + (self.child_dim != self.dim)
 
     @property
     def cost(self) -> int:
@@ -191,9 +289,7 @@ class Residual(Linear):
         def put(n: Whole, value: Lanes) -> None:
             hidden[n] = maximum(value + bias[n], 0)
 
-        times(
-            pose, kernel.shaped(size), self.child_dim, size, put, self.child_dim * size
-        )
+        times(pose, kernel.shaped(size), self.child_dim, size, put, ahead=True)
         return hidden.shaped(self.hidden)
 
     def vote(self, pose: Array, weights: Arrays, votes: Array) -> None:
@@ -201,78 +297,82 @@ class Residual(Linear):
         kernel = weights[1].shaped(self.hidden, self.dim)
         hidden, learned = self._hidden(pose, weights), weights[4:]
         if learned:
-            super().vote(pose, learned, votes)
+            _linear(pose, learned[0], self.child_dim, self.size, votes)
         for p in loop(self.parents):
 
-            def put(d: Whole, value: Lanes, p: Index = p) -> None:
+            def put(d: Whole, value: Lanes) -> None:
                 votes[p, d] = (votes[p, d] if learned else pose[d]) + value + bias[p, d]
 
             times(hidden[p], kernel[p], self.hidden, self.dim, put)
 
-    def pull_back(
-        self,
-        pose: Array,
-        weights: Arrays,
-        grad_votes: Array,
-        grad_pose: Array,
-        grad_weights: Arrays,
+    def backward(
+        self, pose: Array, run: Run, grad_votes: Array, grad_pose: Array
     ) -> None:
-        size, inner = self._size, self.parents * self.hidden
+        weights, gradients = run.weights, run.gradients
+        own_lanes = run.start, run.stop - run.start
+
+        def back_through_linear(
+            number: int, upstream: Array, rows: Array, size: int
+        ) -> None:
+            flipped, put = (
+                weights[number].shaped(size).flipped(),
+                blocks.adding_to(grad_pose),
+            )
+            times(upstream.shaped(), flipped, size, self.child_dim, put, ahead=True)
+            gradient = gradients[number].shaped(size)
+            add_outer(pose, rows, self.child_dim, size, gradient, *own_lanes)
+
         kernel, grad_kernel = (
-            x[1].shaped(self.hidden, self.dim) for x in (weights, grad_weights)
+            x[1].shaped(self.hidden, self.dim) for x in (weights, gradients)
         )
-        hidden, rows = self._hidden(pose, weights), by_example(grad_votes, size)
-        add_outer(None, rows, 1, size, grad_weights[0].shaped(size))
+        hidden, rows = self._hidden(pose, weights), by_lane(grad_votes, self.size)
+        add_outer(None, rows, 1, self.size, gradients[0].shaped(self.size), *own_lanes)
         for p in loop(self.parents):
             own = rows.at(0, p * self.dim)
-            add_outer(hidden[p], own, self.hidden, self.dim, grad_kernel[p])
+            add_outer(hidden[p], own, self.hidden, self.dim, grad_kernel[p], *own_lanes)
 
-            def put(h: Whole, value: Lanes, p: Index = p) -> None:
+            # From here on, `hidden` holds its own gradient.
+            def put(h: Whole, value: Lanes) -> None:
                 hidden[p, h] = where(hidden[p, h] > 0, value, 0)
 
             times(grad_votes[p], kernel[p].flipped(), self.dim, self.hidden, put)
         if weights[4:]:
-            self._pull_back(
-                pose, weights[4], grad_votes, rows, grad_pose, grad_weights[4], size
-            )
+            back_through_linear(4, grad_votes, rows, self.size)
         else:
             for p in loop(self.parents):
                 for d in range(self.dim):
                     grad_pose[d] += grad_votes[p, d]
-        rows = by_example(hidden, inner)
-        add_outer(None, rows, 1, inner, grad_weights[2].shaped(inner))
-        self._pull_back(
-            pose, weights[3], hidden, rows, grad_pose, grad_weights[3], inner
-        )
+        inner = self.parents * self.hidden
+        rows = by_lane(hidden, inner)
+        add_outer(None, rows, 1, inner, gradients[2].shaped(inner), *own_lanes)
+        back_through_linear(3, hidden, rows, inner)
 
 
-@dataclasses.dataclass(frozen=True)
-class UnitFrobenius:
-    """`ops.transforms.unit_frobenius`, or in place its gradient. A task is a child."""
+def normalize(
+    shape: Sequence[int], kernel: Array, out: Array, backward: bool = False
+) -> None:
+    """`ops.transforms.unit_frobenius` for one child, whose `kernel` has this shape.
 
-    rows: int
-    parents: int
-    columns: int
-    pulls_back: bool
+    Going `backward`, it turns the result's gradient, in `out`, into the kernel's.
+    """
+    rows, parents, columns = shape
+    kernel, out = kernel.shaped(parents, columns), out.shaped(parents, columns)
 
-    def __call__(self, child: Index, given: Any) -> None:
-        shape = self.rows, self.parents, self.columns
-        kernel, out = (x.shaped(*shape)[child] for x in (given.kernel, given.out))
-        for p in loop(self.parents):
+    def vectors(p: Index) -> Iterator[tuple[Lanes, Array, int]]:
+        for row in loop(rows):
+            for at in range(0, columns, WIDTH):
+                count = columns - at
+                yield kernel.at(row, p, at).read(count), out.at(row, p, at), count
 
-            def vectors(p: Index = p) -> Any:
-                for row in loop(self.rows):
-                    for at in range(0, self.columns, WIDTH):
-                        rest = self.columns - at
-                        yield kernel.at(row, p, at).read(rest), out.at(row, p, at), rest
-
-            squared, along = Variable(), Variable()
-            for x, place, rest in vectors():
-                squared += x * x
-                if self.pulls_back:
-                    along += x * place.read(rest)
-            scale = inverse_root(across_lanes(squared, operator.add))
-            shrink = across_lanes(along, operator.add) * scale * scale
-            for x, place, rest in vectors():
-                value = place.read(rest) - x * shrink if self.pulls_back else x
-                place.write(value * scale, rest)
+    for p in loop(parents):
+        squared, along = Variable(), Variable()
+        for x, place, count in vectors(p):
+            squared += x * x
+            if backward:
+                along += x * place.read(count)
+        scale = inverse_root(sum_of_lanes(squared))
+        shrink = sum_of_lanes(along) * scale * scale
+        for x, place, count in vectors(p):
+            place.write(
+                (place.read(count) - x * shrink if backward else x) * scale, count
+            )

@@ -1,12 +1,15 @@
-"""The fused path of self-attention routing. Its setting is the couplings' bias."""
+"""The kernel of self-attention routing. Its setting is the couplings' bias."""
 
 import math
-from collections.abc import Iterator
 
+from keras_caps.backend.native.ir import Index, loop
+from keras_caps.ops.fused.biases import add_bias, add_bias_gradient
+from keras_caps.ops.fused.bundle import Bundle
 from keras_caps.ops.fused.functions import exp
+from keras_caps.ops.fused.lanes import Array, Lanes, where
 from keras_caps.ops.fused.lengths import PoolingByLength
-from keras_caps.ops.fused.sweep import Bundle, Tile
-from keras_caps.ops.lanes import Array, Index, Lanes, loop, where
+from keras_caps.ops.fused.pools import pool_for
+from keras_caps.ops.fused.tile import Tile
 
 
 def _saturated(x: Lanes) -> Lanes:
@@ -16,43 +19,25 @@ def _saturated(x: Lanes) -> Lanes:
 
 
 def _query_scale(tile: Tile) -> float:
-    """The first round's sum has couplings of one over the parents."""
-    return tile.parents_in_group / math.sqrt(tile.sizes.dim)
-
-
-def _cells(bundle: Bundle) -> Iterator[tuple[Index, Index, Index, Index]]:
-    """Each row and child, where the child's row of the bias starts, and the parent."""
-    for link in loop(bundle.link_count):
-        for j in loop(bundle.count):
-            start = bundle.weight_row(link, j) * bundle.tile.parents_in_group
-            for p in loop(bundle.sizes.parents):
-                yield link * bundle.sizes.parents + p, j, start, p
+    """The query is a plain sum, where the first iteration divides by the parents."""
+    return tile.parents / math.sqrt(tile.sizes.dim)
 
 
 class SelfAttentionKernels(PoolingByLength):
-    remembers = False
+    settings_by_child = True
 
     def offset(self, bundle: Bundle, couplings: Array) -> None:
-        bias = bundle.given.setting0
-        for row, j, start, p in _cells(bundle):
-            couplings[row, j] += bundle.tile.parent_setting(bias.at(start), p)
+        add_bias(bundle, 0, couplings)
 
-    def offset_gradient(
-        self, bundle: Bundle, grad_couplings: Array, grad_settings: Array
-    ) -> None:
-        for row, j, start, p in _cells(bundle):
-            grad_settings[start + p] += grad_couplings[row, j]
+    def offset_gradient(self, bundle: Bundle) -> None:
+        table = pool_for(bundle.sizes).agree(bundle, bundle.grad.pooled[1])
+        add_bias_gradient(bundle, 0, bundle.weighted(table))
 
-    def gain(self, tile: Tile, round_: Index, length: Lanes) -> Lanes:
+    def gain(self, tile: Tile, t: Index, length: Lanes) -> Lanes:
         return length * _query_scale(tile)
 
     def gain_gradient(
-        self,
-        tile: Tile,
-        round_: Index,
-        length: Lanes,
-        grad_gain: Lanes,
-        grad_settings: Array,
+        self, tile: Tile, t: Index, length: Lanes, grad_gain: Lanes
     ) -> Lanes:
         return grad_gain * _query_scale(tile)
 
@@ -60,8 +45,6 @@ class SelfAttentionKernels(PoolingByLength):
         for p in loop(tile.parents):
             activation[p] = _saturated(length[p])
 
-    def activate_gradient(
-        self, tile: Tile, length: Array, grad_activation: Array
-    ) -> None:
+    def activate_gradient(self, tile: Tile, length: Array, gradient: Array) -> None:
         for p in loop(tile.parents):
-            grad_activation[p] *= exp(-length[p])
+            gradient[p] *= exp(-length[p])

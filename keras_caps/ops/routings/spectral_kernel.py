@@ -1,4 +1,4 @@
-"""The fused path of spectral routing: `top_eigenpair.by_squaring`, a matrix a lane.
+"""The kernel of spectral routing: `top_eigenpair.by_squaring`, with a matrix a lane.
 
 It needs only the Gram matrix and the sum of the votes, which add up child by child.
 """
@@ -8,25 +8,26 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from keras_caps.backend.native.ir import Whole, loop, when
 from keras_caps.ops.fused import blocks
+from keras_caps.ops.fused.bundle import Bundle
 from keras_caps.ops.fused.functions import inverse_root
 from keras_caps.ops.fused.kernels import Kernels
-from keras_caps.ops.fused.sweep import Bundle, Counts, Tile
-from keras_caps.ops.fused.transforms import times
-from keras_caps.ops.lanes import (
+from keras_caps.ops.fused.lanes import (
     Arena,
     Array,
     Lanes,
     Variable,
-    Whole,
     constants,
-    loop,
     maximum,
     scratch,
     sqrt,
-    when,
     where,
 )
+from keras_caps.ops.fused.layout import Sizes
+from keras_caps.ops.fused.pools import add_scaled
+from keras_caps.ops.fused.transforms import times
+from keras_caps.ops.fused.wave import Wave
 from keras_caps.ops.routings.spectral import CLEAR_OF_ROUNDING, fixed_direction
 from keras_caps.ops.top_eigenpair import SMALLEST_TRACE, SQUARINGS
 
@@ -39,7 +40,8 @@ def _trace(dim: int, matrix: Array) -> Lanes:
     return blocks.total([matrix[i, i] for i in range(dim)])
 
 
-def _remove(dim: int, x: Array, unit: Array, out: Array, scale: Any = 1) -> None:
+def _orthogonal(dim: int, x: Array, unit: Array, out: Array, scale: Any = 1) -> None:
+    """Writes the part of `x` that is orthogonal to `unit`, times `scale`."""
     along = blocks.dot(dim, x, unit)
     for i in loop(dim):
         out[i] = (x[i] - along * unit[i]) * scale
@@ -70,94 +72,89 @@ def _powers(
             blocks.gram(dim, dim, power, put)
 
 
-def _over_singular(dim: int, kept: Any, parent: Whole) -> Lanes:
-    """`1 / s1`."""
-    return inverse_root(kept.activation[parent] * _trace(dim, kept.gram[parent]))
+def _inverse_singular_value(bundle: Bundle, p: Whole) -> Lanes:
+    saved = bundle.saved
+    return inverse_root(saved.activation[p] * _trace(bundle.sizes.dim, saved.gram[p]))
 
 
-def _left_vector(bundle: Bundle, kept: Any) -> Array:
+def _left_vector(bundle: Bundle) -> Array:
     """A table of `<activation * vote, pose> / s1`, whose squares are the couplings."""
-    table = bundle.table()
-    bundle.measure(table, operator.mul, kept.pose)
-    for row, parent, _ in bundle.parents():
-        scale = _over_singular(bundle.sizes.dim, kept, parent)
+    table = bundle.measure(operator.mul, bundle.saved.pose)
+    for p in loop(bundle.sizes.parents):
+        scale = _inverse_singular_value(bundle, p)
         for j in loop(bundle.count):
-            table[row, j] *= bundle.activation[j] * scale
+            table[p, j] *= bundle.activation[j] * scale
     return table
 
 
-def _grad_along_pose(bundle: Bundle, kept: Any, work: Any) -> Array:
+def _grad_along_pose(bundle: Bundle) -> Array:
     """A table of the gradient that the couplings give `<activation * vote, pose>`."""
-    left, table = _left_vector(bundle, kept), bundle.table()
-    for row, parent, _ in bundle.parents():
+    left, table = _left_vector(bundle), bundle.table()
+    for p, j in bundle.cells():
+        table[p, j] = -bundle.grad.coupled_mean[p]
+    bundle.add_upstream(table)
+    for p in loop(bundle.sizes.parents):
+        scale = 2 * _inverse_singular_value(bundle, p)
         for j in loop(bundle.count):
-            table[row, j] = -work.mean_grad_couplings[parent]
-    bundle.add_upstream(table, 0)
-    for row, parent, _ in bundle.parents():
-        scale = 2 * _over_singular(bundle.sizes.dim, kept, parent)
-        for j in loop(bundle.count):
-            table[row, j] *= left[row, j] * scale
+            table[p, j] *= left[p, j] * scale
     return table
-
-
-def _add_vote(vote: Lanes, weight: Lanes, total: Variable) -> None:
-    total += weight * vote
 
 
 class SpectralKernels(Kernels):
-    lone_parents = True
-    bundle_lanes = 2560
+    independent_parents = True
+    bundle_vectors = 2560
     fewest_in_bundle = 16
-
-    @property
-    def sweeps(self) -> int:
-        return 2
+    sweeps = 1
 
     def parent_effort(self, dim: int) -> int:
-        return 2 * SQUARINGS * dim**3
+        return SQUARINGS * dim**3
 
-    def kept(self, new: Arena, counts: Counts) -> Any:
-        parents, dim = counts.parents, counts.dim
+    def saved_for_backward(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
+        parents, dim = sizes.parents, sizes.dim
         return SimpleNamespace(
             gram=new(parents, dim, dim), pose=new(parents, dim), activation=new(parents)
         )
 
-    def work(self, new: Arena, counts: Counts) -> Any:
-        parents, dim = counts.parents, counts.dim
+    def backward_scratch(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
+        """`turn` is as in `top_eigenpair.Eigenpair`."""
         return SimpleNamespace(
-            grad_pose=new(parents, dim),
-            grad_activation=new(parents),
-            turn=new(parents, dim),
-            mean_grad_couplings=new(parents),
+            pose=new(sizes.parents, sizes.dim),
+            activation=new(sizes.parents),
+            turn=new(sizes.parents, sizes.dim),
+            coupled_mean=new(sizes.parents),  # of the couplings' gradient
         )
 
-    def forward(self, tile: Tile, kept: Any) -> None:
-        dim = tile.sizes.dim
-        for p in loop(tile.parents):
-            for i in loop(dim):
-                blocks.clear(kept.gram[p, i], i + 1)
-        blocks.clear(kept.pose, tile.parents * dim)
-        weighted = scratch(tile.sizes.bundle, dim)
-        for bundle in tile.bundles():
-            for _, parent, votes in bundle.parents():
+    def block_sums(self, new: Arena, sizes: Sizes) -> Any:
+        """Only the lower triangle of `gram` is used."""
+        vectors = sizes.parents, sizes.dim
+        return SimpleNamespace(gram=new(*vectors, sizes.dim), total=new(*vectors))
+
+    def forward(self, wave: Wave) -> None:
+        dim = wave.sizes.dim
+        for bundle in wave.sweep():
+            weighted = scratch(wave.sizes.bundle, dim)
+            for p in loop(wave.sizes.parents):
                 for dims in blocks.pieces(dim, blocks.SUMS):
-                    totals = {d: Variable() for d in dims}
+                    totals = {d: Variable(bundle.sums.total[p, d]) for d in dims}
                     for j in loop(bundle.count):
                         activation = bundle.activation[j]
                         for d in dims:
-                            weighted[j, d] = vote = votes[j, d] * activation
+                            weighted[j, d] = vote = bundle.votes[j, p, d] * activation
                             totals[d] += vote
                     for d in dims:
-                        kept.pose[parent, d] += totals[d]
-                put = blocks.adding_to(kept.gram[parent])
+                        bundle.sums.total[p, d] = totals[d]
+                put = blocks.adding_to(bundle.sums.gram[p])
                 blocks.gram(dim, bundle.count, weighted, put)
-        for p in loop(tile.parents):
-            kept.activation[p] = self._solve(dim, kept.gram[p], kept.pose[p])
-        for bundle in tile.bundles() if tile.sizes.couplings else ():
-            table = _left_vector(bundle, kept)
-            for row, j in bundle.cells():
-                table[row, j] *= table[row, j]
-            bundle.return_couplings(table, 0)
+        for tile, p in wave.parents():
+            gram, pose = tile.saved.gram[p], tile.saved.pose[p]
+            tile.add_up(lambda sums: sums.gram[p], dim * dim, gram)
+            tile.add_up(lambda sums: sums.total[p], dim, pose)
+            tile.saved.activation[p] = self._solve(dim, gram, pose)
+        for bundle in wave.bundles() if wave.sizes.couplings else ():
+            table = _left_vector(bundle)
+            for p, j in bundle.cells():
+                table[p, j] *= table[p, j]
+            bundle.return_couplings(table)
 
     def _solve(self, dim: int, gram: Array, pose: Array) -> Lanes:
         """Replaces `pose`, the sum of the votes, by the top vector. Gives its share."""
@@ -173,7 +170,7 @@ class SpectralKernels(Kernels):
             vectors[0, i] = where(power[i, i] < top, 0, unused)
             unused.set(unused - vectors[0, i])
         for k in loop(3):
-            put = blocks.setting(vectors[(k + 1) % 2])
+            put = blocks.writing_to(vectors[(k + 1) % 2])
             times(vectors[k % 2], power, dim, dim, put)
         vector = vectors[1]
         shrink = sqrt(_inverse(blocks.dot(dim, vector, vector)))
@@ -191,74 +188,66 @@ class SpectralKernels(Kernels):
             share += entry * (2 * blocks.dot(i, gram[i], pose) + gram[i, i] * entry)
         return share * scale
 
-    def _back_from_couplings(self, tile: Tile, kept: Any, work: Any) -> None:
-        """Adds to the poses' gradient, and leaves the coupled mean of the couplings'.
+    def _back_from_couplings(self, wave: Wave) -> None:
+        """Adds to the poses' gradient, and makes `grad.coupled_mean`.
 
-        The mean's own part of that gradient lies along the pose, where it does nothing.
+        That mean's own part of the gradient lies along the pose, where it does nothing.
         """
-        dim = tile.sizes.dim
-        blocks.clear(work.mean_grad_couplings, tile.parents)
-        blocks.clear(work.turn, tile.parents * dim)
-        for bundle in tile.bundles():
-            table = _grad_along_pose(bundle, kept, work)
-            for row, j in bundle.cells():
-                table[row, j] *= bundle.activation[j]
-            bundle.gather(_add_vote, [table], [work.turn])
-        for p in loop(tile.parents):
-            work.mean_grad_couplings[p] = (
-                blocks.dot(dim, work.turn[p], kept.pose[p]) / 2
-            )
-            for i in loop(dim):
-                work.grad_pose[p, i] += work.turn[p, i]
+        parents, dim = wave.sizes.parents, wave.sizes.dim
+        for tile in wave.tiles():
+            blocks.clear(tile.grad.coupled_mean, parents)
+        for bundle in wave.sweep():
+            table = bundle.weighted(_grad_along_pose(bundle))
+            bundle.gather(add_scaled, [table], [bundle.sums.total])
+        for tile in wave.tiles():
+            grad = tile.grad
+            tile.add_up(lambda sums: sums.total, parents * dim, grad.turn)
+            for p in loop(parents):
+                grad.coupled_mean[p] = (
+                    blocks.dot(dim, grad.turn[p], tile.saved.pose[p]) / 2
+                )
+                for i in loop(dim):
+                    grad.pose[p, i] += grad.turn[p, i]
 
-    def backward(self, tile: Tile, kept: Any, work: Any, grad_settings: Array) -> None:
-        dim = tile.sizes.dim
-        if tile.sizes.couplings:
-            self._back_from_couplings(tile, kept, work)
-        powers, applied = scratch(2, dim, dim), scratch(dim)
-        for p in loop(tile.parents):
-            pose, share, turn = kept.pose[p], kept.activation[p], work.turn[p]
-            scale, top = _inverse(_trace(dim, kept.gram[p])), Variable(share)
-            _remove(dim, work.grad_pose[p], pose, turn)
+    def backward(self, wave: Wave) -> None:
+        dim = wave.sizes.dim
+        if wave.sizes.couplings:
+            self._back_from_couplings(wave)
+        for tile, p in wave.parents():
+            saved, grad = tile.saved, tile.grad
+            powers, applied = scratch(2, dim, dim), scratch(dim)
+            pose, share, turn = saved.pose[p], saved.activation[p], grad.turn[p]
+            scale, top = _inverse(_trace(dim, saved.gram[p])), Variable(share)
+            _orthogonal(dim, grad.pose[p], pose, turn)
             # 1 / (1 - q) = (1 + q)(1 + q^2)(1 + q^4)...
-            for _, power, factor in _powers(dim, kept.gram[p], scale, powers):
-                times(turn, power, dim, dim, blocks.setting(applied))
+            for _, power, factor in _powers(dim, saved.gram[p], scale, powers):
+                times(turn, power, dim, dim, blocks.writing_to(applied))
                 inverse = _inverse(top)
                 for i in loop(dim):
                     turn[i] += applied[i] * inverse
                 top.set(top * top * factor)
-            _remove(dim, turn, pose, turn, _inverse(share))
-            # With this, the gradient of a vote y is
-            # <y, turn> pose + <y, pose> turn - shrink y.
-            grad_share = work.grad_activation[p]
+            _orthogonal(dim, turn, pose, turn, _inverse(share))
+            # From here on, the gradient of a weighted vote `y` is
+            # `<y, turn> pose + <y, pose> turn - grad.activation * y`.
+            grad_share = grad.activation[p]
             for i in loop(dim):
                 turn[i] = (turn[i] + grad_share * pose[i]) * scale
-            work.grad_activation[p] = 2 * grad_share * share * scale
+            grad.activation[p] = 2 * grad_share * share * scale
 
-    def pull(
-        self, bundle: Bundle, kept: Any, work: Any, grad_activation: Array
-    ) -> None:
-        along_pose, along_turn = bundle.table(), bundle.table()
-        bundle.measure(along_pose, operator.mul, kept.pose)
-        bundle.measure(along_turn, operator.mul, work.turn)
-        direct = (
-            _grad_along_pose(bundle, kept, work) if bundle.sizes.couplings else None
-        )
-        for row, parent, j, vote, sums in bundle.gradients():
+    def vote_gradients(self, bundle: Bundle, grad_activation: Array) -> None:
+        pose, turn = bundle.saved.pose, bundle.grad.turn
+        along_pose, along_turn = (bundle.measure(operator.mul, x) for x in (pose, turn))
+        direct = _grad_along_pose(bundle) if bundle.sizes.couplings else None
+        for p, j, vote, sums in bundle.gradients():
             activation, change = bundle.activation[j], [Variable(), Variable()]
-            grad_pose, grad_turn, shrink = (
-                x * activation
-                for x in (
-                    along_turn[row, j],
-                    along_pose[row, j],
-                    work.grad_activation[parent],
-                )
-            )
+            pose_factor = along_turn[p, j] * activation
+            turn_factor = along_pose[p, j] * activation
+            shrink = bundle.grad.activation[p] * activation
             if direct is not None:
-                grad_pose = grad_pose + direct[row, j]
+                pose_factor = pose_factor + direct[p, j]
             for d in sums:
-                grad_weighted = grad_pose * kept.pose[parent, d] - shrink * vote[d]
-                grad_weighted = grad_weighted + grad_turn * work.turn[parent, d]
+                grad_weighted = pose_factor * pose[p, d] - shrink * vote[d]
+                grad_weighted = grad_weighted + turn_factor * turn[p, d]
                 change[d % 2] += grad_weighted * vote[d]
                 sums[d].set(grad_weighted * activation)
             grad_activation[j] += change[0] + change[1]
