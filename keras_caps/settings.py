@@ -170,7 +170,7 @@ class Task:
     Args:
         network: Those of the network. The first chooses the routing.
         training: Those of its training.
-        presets: Other defaults, each set named after the dataset that it suits.
+        presets: Other defaults, each set named after the data that it suits.
     """
 
     def __init__(
@@ -249,6 +249,8 @@ _ROUTINGS = tuple(ALGORITHMS)
 SEARCHED = tuple(name for name, entry in ALGORITHMS.items() if entry.searched)
 BASELINES = ("gru", "conv", "logistic")
 _LINEAR = ("logistic",)
+# The preset for cohorts of fewer training stays than this.
+SMALL_COHORT, SMALL_COHORT_STAYS = "small-cohort", 2000
 
 # fmt: off
 ROUTING = Setting("routing", "spectral", _ROUTINGS, "the routing algorithm", SEARCHED)
@@ -274,13 +276,14 @@ PHENOTYPING = Task(
     [
         Setting("model", "spectral", (*_ROUTINGS, *BASELINES),
                 "a routing, or a baseline without capsules", SEARCHED),
-        Setting("steps", 50, COUNT, "how many of a stay's last hours are read"),
+        Setting("steps", 50, COUNT, "how many of a stay's last steps are read",
+                shown="for your own data, those of its span; otherwise 50"),
         Setting("filters", 32, COUNT, "the width of the convolutions or GRU layers",
                 unused_by=_LINEAR),
         Setting("features", 120, COUNT, "the features that capsules are made from",
                 unused_by=_LINEAR),
         Setting("summaries", True, SWITCH,
-                "read only the series, as the paper does, not the hand-made features",
+                "read the hand-made features too; the paper reads only the series",
                 unused_by=_LINEAR),
         Setting("input_dropout", 0.2, SHARE,
                 "of the summaries; channels get half of it", unused_by=_LINEAR),
@@ -297,7 +300,7 @@ PHENOTYPING = Task(
         Setting("eta_steps", 600, COUNT, "the batches from eta's start to its end",
                 unused_by=(*BASELINES, *(r for r in _ROUTINGS if r != "spectral"))),
         Setting("skip", True, SWITCH,
-                "no connection from the features to the output capsules' logits",
+                "connect the features to the output capsules' logits",
                 unused_by=BASELINES),
     ],
     [
@@ -320,10 +323,17 @@ PHENOTYPING = Task(
     {"physionet2012": {
         "learning_rate": 0.002, "input_dropout": 0.4, "dropout": 0.25,
         "eta_start": 4.0, "eta_end": 4.0, "weight_decay": 1.0, "average_epochs": 2.0,
-        "primary_weight": 3.0}},
+        "primary_weight": 3.0},
+     # For a network that is averaged with the baselines. On few stays it would overfit
+     # the summaries, which the baselines read anyway, before it learned the series.
+     SMALL_COHORT: {
+        "summaries": False, "learning_rate": 0.005, "batch_size": 32, "epochs": 20,
+        "input_dropout": 0.4, "dropout": 0.25, "eta_start": 4.0, "eta_end": 4.0,
+        "weight_decay": 1.0, "average_epochs": 2.0}},
 )
 # Without the skip connection, capsules need a high `eta` to reach a risk near 0.
-PRESETS_WITHOUT_SKIP = {"physionet2012": {"eta_start": 10.0, "eta_end": 20.0}}
+PRESETS_WITHOUT_SKIP = {
+    preset: {"eta_start": 10.0, "eta_end": 20.0} for preset in PHENOTYPING.presets}
 
 IMAGES = Task(
     [
@@ -406,6 +416,9 @@ SHAPES = Task(
     [EPOCHS(5), SCHEDULE_EPOCHS, BATCH_SIZE(32), LEARNING_RATE, SEED],
 )
 # fmt: on
+
+# What a phenotyping run can save as its `model.keras`.
+AVERAGE, NETWORK = HAND_OVER = ("average", "network")
 
 # A phenotyping study's models, and what sets each apart from spectral capsules.
 STUDY_MODELS: dict[str, dict[str, Any]] = {

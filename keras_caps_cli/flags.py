@@ -105,7 +105,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         if actions[name].nargs == 0:
             if not isinstance(value, bool):
                 parser.error(f"{flags.settings}: {name!r} must be true or false")
-            words += [flag] if value == actions[name].const else []
+            # A setting's switch has a second flag, which starts with --no-.
+            words += [flag] if value else actions[name].option_strings[1:]
         elif isinstance(value, list):
             words += [flag, *map(str, value)]
         elif value is not None:

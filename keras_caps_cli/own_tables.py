@@ -101,8 +101,8 @@ def add_threshold_flag(group: Any) -> None:
         "--threshold",
         type=number_in(Numbers(below=1)),
         metavar="RISK",
-        help="from which the report counts a stay as flagged (default: each label's "
-        "frequency)",
+        help="from which the report counts a stay as flagged (default: the model's, "
+        "which is each label's frequency where it was trained)",
     )
 
 

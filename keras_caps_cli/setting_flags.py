@@ -11,7 +11,7 @@ from keras_caps_cli.flags import number_in
 def add_setting_flags(
     parser: argparse.ArgumentParser, task: Task, without: Collection[str] = ()
 ) -> None:
-    """A number that is not given is None. `--seed` is among the run's flags."""
+    """A number or switch that is not given is None. `--seed` is a flag of the run."""
     for title, settings in ("the network", task.network), ("training", task.training):
         group = parser.add_argument_group(title)
         for setting in settings:
@@ -30,10 +30,9 @@ def given(
 def _flag(setting: Setting, task: Task) -> tuple[str, dict[str, Any]]:
     name, allowed = setting.name.replace("_", "-"), setting.range
     if allowed is SWITCH:
-        prefix, action = (
-            ("no-", "store_false") if setting.default else ("", "store_true")
-        )
-        return f"--{prefix}{name}", {"action": action, "help": setting.help}
+        # Without the flag the value is None, which leaves it to a preset or a record.
+        text = setting.help + _shown_default(setting, task)
+        return f"--{name}", {"action": argparse.BooleanOptionalAction, "help": text}
     options: dict[str, Any] = {"help": setting.help + _shown_default(setting, task)}
     if isinstance(allowed, Numbers):
         options |= {

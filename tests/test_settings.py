@@ -57,7 +57,9 @@ def test_help_shows_the_defaults_of_presets_networks_and_routings():
     def shown(job):
         return " ".join(job_parser(job).format_help().split())
 
-    assert "(default: 0.003; physionet2012: 0.002)" in shown("phenotyping")
+    assert "(default: 0.003; physionet2012: 0.002; small-cohort: 0.005)" in shown(
+        "phenotyping"
+    )
     assert "(default: em: 3; dynamic: 3; agglomerative: 5" in shown("phenotyping")
     assert "(default: 4; capsnet: 32; matrix: 8; efficient: 16)" in shown(
         "image_classification"
@@ -111,8 +113,9 @@ def test_a_study_gives_a_setting_to_the_models_that_have_it(tmp_path, monkeypatc
 
     built, plan = {}, "keras_caps.experiments.clinical.study.plan"
     monkeypatch.setattr(f"{plan}.run_once", build)
-    for reporter in "Analysis", "report_test_split", "_write":
-        monkeypatch.setattr(f"{plan}.{reporter}", mock.Mock())
+    for reporter in "Analysis", "comparison", "write_test_predictions", "_write":
+        monkeypatch.setattr(f"{plan}.{reporter}", mock.MagicMock())
+    monkeypatch.setattr(f"{plan}.report_test_split", mock.Mock())
     options = {"seeds": 1, "sweep_rates": [], "iterations": 2, "steps": 6}
     options |= {"preset": "physionet2012"}
     cohort = toy_cohort()
@@ -162,6 +165,18 @@ def test_a_typed_routing_replaces_that_of_a_settings_file(tmp_path):
     assert flags.parse(job_parser("phenotyping"), words).eta_end == 7
     found = flags.parse(job_parser("phenotyping"), [*words, "--model", "em"])
     assert (found.model, found.eta_end, found.dropout) == ("em", None, 0.3)
+
+
+def test_a_switch_is_set_only_by_its_flag_or_a_settings_file(tmp_path):
+    path = tmp_path / "settings.json"
+    path.write_text(json.dumps({"summaries": True, "skip": False, "report": False}))
+    for words, expected in {
+        (): (None, None),
+        ("--no-summaries",): (False, None),
+        ("--settings", str(path)): (True, False),
+    }.items():
+        found = flags.parse(job_parser("phenotyping"), words)
+        assert (found.summaries, found.skip) == expected
 
 
 @pytest.mark.parametrize(

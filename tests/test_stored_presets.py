@@ -64,7 +64,7 @@ def test_a_search_keeps_the_settings_that_it_did_not_search():
         return [found[n] for n in ("weight_decay", "primary_weight", "steps", "seed")]
 
     assert settings(resumed_settings(STORED / "unfinished-random")) == [0.05, 10, 6, 0]
-    assert settings({}) == [1, 3, 50, 0]
+    assert settings({}) == [1, 3, cohort().steps, 0]
 
 
 if __name__ == "__main__" and not STUDY.exists():

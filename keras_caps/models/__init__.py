@@ -2,6 +2,7 @@
 
 from keras_caps.models.banded_conv import BandedConv2D
 from keras_caps.models.blank_preserving_norm import BlankPreservingNorm
+from keras_caps.models.boosted_trees import BoostedTrees
 from keras_caps.models.grouping import grouping_network
 from keras_caps.models.images import image_network, with_decoder
 from keras_caps.models.object_finder import ObjectFinder
@@ -25,4 +26,5 @@ __all__ = [
     "SeriesEncoding",
     "phenotyping_network",
     "recalibrated",
+    "BoostedTrees",
 ]

@@ -127,7 +127,8 @@ def phenotyping_network(
     window, summary = inputs = [keras.Input(part.shape[1:]) for part in encoded]
     labels = len(label_names)
 
-    # An input that is not read joins as an empty slice: Keras 3.13 refuses a loose one.
+    # Keras 3.13 refuses an input that is not connected, so an input that a model does
+    # not read is joined to the others as an empty slice.
     if model == "logistic":
         logits = layers.Dense(labels)(layers.Concatenate()([summary, window[:, 0, :0]]))
     else:
@@ -162,6 +163,35 @@ def phenotyping_network(
     core = keras.Model(inputs, scores, name=CORE)
     names = ScoreNames(label_names, about=about, name=NAMES)
     return keras.Model(series, names(core(list(encoded)), encoded[0]), name=model)
+
+
+def with_core(
+    model: keras.Model,
+    score: Callable[[Any], Any],
+    name: str,
+    about: Mapping[str, Any] | None = None,
+) -> keras.Model:
+    """A model that reads and encodes stays as `model` does, and scores them otherwise.
+
+    Args:
+        model: A model of `phenotyping_network`, whose layers the new one shares.
+        score: From the inputs of `model`'s core, the encoded window and its summaries,
+            to scores from 0 to 1.
+        name: The new model's name.
+        about: Changes to the JSON values that `model` keeps.
+    """
+    names = model.get_layer(NAMES)
+    names = ScoreNames(
+        names.label_names, about=names.about | dict(about or {}), name=NAMES
+    )
+    inputs = list(model.get_layer(CORE).input)
+    # The empty slice connects the window, as in `phenotyping_network`.
+    scores = layers.Concatenate(dtype="float32")([score(inputs), inputs[0][:, 0, :0]])
+    core = keras.Model(inputs, scores, name=CORE)
+    encoding = next(x for x in model.layers if isinstance(x, SeriesEncoding))
+    series = keras.Input(model.input_shape[1:], name="series")
+    encoded = encoding(model.get_layer(WINDOW)(series))
+    return keras.Model(series, names(core(list(encoded)), encoded[0]), name=name)
 
 
 def _capsules(

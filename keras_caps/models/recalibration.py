@@ -12,8 +12,11 @@ RECALIBRATION = "recalibration"
 # Scores are kept this far from 0 and 1, the least that float32 can tell from 1.
 _EDGE = 2.0**-24
 # The standard deviations of normal priors that lean towards changing nothing. They
-# keep the fit finite where a few stays happen to be ranked without a fault.
+# keep the fit finite where a few stays happen to be ranked perfectly.
 _LOG_SLOPE_PRIOR, _SHIFT_PRIOR = 0.5, 3.0
+# Likewise for the logarithms of the models' shares in an average, which stay nearly
+# equal unless many stays show that one model is better.
+_LOG_SHARE_PRIOR = 0.5
 
 
 @keras.saving.register_keras_serializable("keras_caps")
@@ -37,13 +40,50 @@ class Recalibration(keras.layers.Layer):
         )
 
     def call(self, scores: Any) -> Any:
-        presence, absence = (
-            ops.log(ops.where(x < _EDGE, _EDGE, x)) for x in (scores, 1 - scores)
-        )
-        return ops.sigmoid(self.slope * (presence - absence) + self.intercept)
+        return ops.sigmoid(self.slope * _logits(scores) + self.intercept)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
+
+
+@keras.saving.register_keras_serializable("keras_caps")
+class LogitAverage(keras.layers.Layer):
+    """`sigmoid(sum(kernel * logit(scores)) + bias)`, over the scores of several models.
+
+    Training does not change it. `fit_average` gives its weights.
+
+    Shapes: a list of `[batch, labels]`, one for each model, to `[batch, labels]`.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32"} | kwargs)
+
+    def build(self, input_shapes: Any) -> None:
+        shape = len(input_shapes), input_shapes[0][-1]
+        self.kernel, self.bias = (
+            self.add_weight(name=name, shape=size, initializer="zeros", trainable=False)
+            for name, size in (("kernel", shape), ("bias", shape[1:]))
+        )
+
+    def call(self, scores: Any) -> Any:
+        logits = _logits(ops.stack(list(scores), axis=1))
+        return ops.sigmoid(ops.sum(self.kernel * logits, axis=1) + self.bias)
+
+    def compute_output_shape(self, input_shapes: Any) -> Any:
+        return input_shapes[0]
+
+
+def _logits(scores: Any) -> Any:
+    presence, absence = (
+        ops.log(ops.where(x < _EDGE, _EDGE, x)) for x in (scores, 1 - scores)
+    )
+    return presence - absence
+
+
+def logits_of(scores: np.ndarray) -> np.ndarray:
+    """The logits that the layers take of scores, which are finite even at 0 and 1."""
+    scores = np.asarray(scores, float)
+    return np.log(np.maximum(scores, _EDGE) / np.maximum(1 - scores, _EDGE))
 
 
 def recalibrated(
@@ -68,7 +108,12 @@ def recalibrated(
             f"`scores` must be [stays, {model.output_shape[-1]} labels]. "
             f"Received: shape {np.shape(scores)}"
         )
-    slope, intercept = fit_lines(scores, labels, frequencies)
+    return with_lines(model, fit_lines(scores, labels, frequencies))
+
+
+def with_lines(model: keras.Model, lines: np.ndarray) -> keras.Model:
+    """A copy of a phenotyping model, recalibrated by the `lines` of `fit_lines`."""
+    slope, intercept = lines
     copy = keras.models.clone_model(model)
     copy.set_weights(model.get_weights())
     if _layer_of(copy) is None:
@@ -110,18 +155,17 @@ def fit_lines(scores: Any, labels: Any, frequencies: Any = None) -> np.ndarray:
             f"`frequencies` must be {labels.shape[1]} numbers between 0 and 1, or NaN. "
             f"Received: frequencies={frequencies}"
         )
-    logits = np.log(np.maximum(scores, _EDGE) / np.maximum(1 - scores, _EDGE))
-    columns = zip(logits.T, labels.T, known.T, frequencies, strict=True)
+    columns = zip(logits_of(scores).T, labels.T, known.T, frequencies, strict=True)
     return np.transpose([_fit_line(x[k], y[k], mean) for x, y, k, mean in columns])
 
 
 def _fit_line(x: np.ndarray, y: np.ndarray, frequency: float) -> tuple[float, float]:
-    # Not at the top: `import keras_caps` loads only Keras and NumPy.
+    # SciPy is imported here, so that `import keras_caps` loads only Keras and NumPy.
     from scipy import optimize, special
 
     if y.all() or not y.any():
         return 1.0, 0.0
-    # The line turns about the mean logit, which keeps its two numbers apart.
+    # The line pivots on the mean logit, so its slope and shift are nearly independent.
     centre = x.mean()
     priors = np.array([_LOG_SLOPE_PRIOR, _SHIFT_PRIOR]) ** -2
 
@@ -141,6 +185,34 @@ def _fit_line(x: np.ndarray, y: np.ndarray, frequency: float) -> tuple[float, fl
             lambda b: special.expit(slope * x + b).mean() - frequency, -reach, reach
         )
     return slope, intercept
+
+
+def fit_average(
+    scores: np.ndarray, lines: np.ndarray, targets: np.ndarray
+) -> list[np.ndarray]:
+    """The weights of a `LogitAverage` of several models' recalibrated logits.
+
+    Args:
+        scores: `[models, stays, labels]`, on stays that none of them was trained on.
+        lines: Each model's `fit_lines`, `[models, 2, labels]`.
+        targets: `[stays, labels]`, from 0 to 1, or -1 for unknown.
+    """
+    slopes, intercepts = lines.swapaxes(0, 1)
+    logits = slopes[:, None] * logits_of(scores) + intercepts[:, None]
+    columns = zip(logits.T, targets.T, strict=True)
+    shares = np.transpose([_fit_shares(x[y >= 0], y[y >= 0]) for x, y in columns])
+    return [shares * slopes, (shares * intercepts).sum(axis=0)]
+
+
+def _fit_shares(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    from scipy import optimize, special
+
+    def cost(log_shares: np.ndarray) -> float:
+        z = logits @ special.softmax(log_shares)
+        prior = log_shares @ log_shares / (2 * _LOG_SHARE_PRIOR**2)
+        return (np.logaddexp(0, z) - y * z).sum() + prior
+
+    return special.softmax(optimize.minimize(cost, np.zeros(logits.shape[1])).x)
 
 
 def _layer_of(model: keras.Model) -> Recalibration | None:

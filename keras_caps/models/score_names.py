@@ -20,7 +20,7 @@ class ScoreNames(keras.layers.Layer):
     Args:
         label_names: A name for each score.
         about: JSON values that describe the training data. Its `"outputs"`, if it has
-            any, are as `decoded` takes them.
+            any, are as `decoded` takes them. The columns in its `"unlearned"` are NaN.
     """
 
     def __init__(
@@ -40,6 +40,9 @@ class ScoreNames(keras.layers.Layer):
     def call(self, scores: Any, window: Any = None) -> Any:
         if "outputs" in self.about:
             scores = decoded(scores, self.about["outputs"])
+        if unlearned := self.about.get("unlearned"):
+            is_unlearned = np.isin(range(len(self.label_names)), list(unlearned))
+            scores = ops.where(is_unlearned, np.nan, scores)
         if window is None:
             return scores
         # TensorFlow's fused ReLU turns NaN into 0, and so into a plausible score.
@@ -51,7 +54,8 @@ class ScoreNames(keras.layers.Layer):
             store["reading"] = np.array([reading])
 
     def load_own_variables(self, store: Any) -> None:
-        # How tables are read goes with the weights, which may be of version 0.1.
+        # The rules for reading tables go with the weights, which may be of an earlier
+        # release than the model that they are loaded into.
         if "source" in self.about:
             source = {k: v for k, v in self.about["source"].items() if k != "reading"}
             if "reading" in set(store.keys()):

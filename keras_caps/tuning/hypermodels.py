@@ -8,18 +8,29 @@ import keras
 import keras_tuner
 from keras_tuner import HyperParameters
 
+from keras_caps.experiments.clinical import comparison
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping_fit import fit_network
+from keras_caps.experiments.clinical.phenotyping_fit import (
+    fit_network,
+    recalibrate,
+    risks_of,
+)
+from keras_caps.experiments.clinical.phenotyping_settings import (
+    model_to_hand_over,
+    usual_preset,
+)
 from keras_caps.experiments.clinical.report import scores
 from keras_caps.experiments.images import classification as images
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import Diverged, InputError
 from keras_caps.experiments.runs.network_digest import network_digest
+from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.experiments.runs.settings import complete, schedule_epochs
 from keras_caps.experiments.runs.training import History
 from keras_caps.experiments.shapes import grouping as shapes
-from keras_caps.settings import ALGORITHMS, IMAGES, PHENOTYPING, SHAPES, Task
+from keras_caps.models.phenotyping import CORE
+from keras_caps.settings import ALGORITHMS, AVERAGE, IMAGES, PHENOTYPING, SHAPES, Task
 from keras_caps.tuning import space
 from keras_caps.tuning.trial import Execution
 
@@ -61,11 +72,13 @@ class TaskHyperModel(keras_tuner.HyperModel):
             resumed: The settings in the search's record; none if the search is new.
         """
         if resumed:
+            self._preset = self._preset or resumed.get("preset")
             usual = self._task.defaults()
             self.defaults = {name: resumed.get(name, usual[name]) for name in usual}
             # The record's seed is the tuner's, and not that of training.
             self.defaults["seed"] = usual["seed"]
-        return {"routings": self.routings or resumed.get("routings")} | self.fixed
+        self.routings = self.routings or resumed.get("routings")
+        return {"preset": self._preset, "routings": self.routings} | self.fixed
 
     def declare_hyperparameters(self, hp: HyperParameters) -> None:
         fixed = self.fixed | {"preset": self._preset}
@@ -83,13 +96,12 @@ class TaskHyperModel(keras_tuner.HyperModel):
                 "Expected a setting to be given to the hypermodel or to the tuner. "
                 f"Received: {', '.join(clash)} for both"
             )
-        # A default is spelled out where training, with or without the preset, would
-        # otherwise take another value.
-        usual, of_preset = task.defaults(), task.defaults(self._preset)
+        # A default is spelled out wherever training might choose another value.
+        usual, presets = task.defaults(), task.presets.values()
         settings = {
             name: value
             for name, value in self.defaults.items()
-            if not value == usual[name] == of_preset[name]
+            if value != usual[name] or any(name in preset for preset in presets)
         }
         settings |= searched | self.fixed
         # One of Hyperband's trials is the start of a full run, so that it can go on.
@@ -151,6 +163,10 @@ class TaskHyperModel(keras_tuner.HyperModel):
         execution.finish(model, history, logs)
         return logs
 
+    def hand_over(self, winner: keras.Model, run: RunFolder) -> keras.Model:
+        """What the task's training function would save, had it trained `winner`."""
+        return winner
+
     def _network(self, settings: dict[str, Any]) -> keras.Model:
         raise NotImplementedError
 
@@ -186,9 +202,21 @@ class PhenotypingHyperModel(TaskHyperModel):
         score = "val_spearman" if is_number else f"val_{kind}_auroc"
         super().__init__(PHENOTYPING, score, fixed)
         self.cohort, self._head = cohort, head
-        self._data = EncodedCohort(cohort, PHENOTYPING.complete(fixed)["steps"])
+        steps = fixed.get("steps") or cohort.steps or self.defaults["steps"]
+        self._data = EncodedCohort(cohort, steps)
+
+    def declare_hyperparameters(self, hp: HyperParameters) -> None:
+        super().declare_hyperparameters(hp)
+        # As a part of the space, the steps stay with a tuner's stored trials.
+        if self.cohort.steps and "steps" not in self.fixed:
+            hp.Fixed("steps", self.cohort.steps)
 
     def begin_search(self, resumed: Mapping[str, Any]) -> dict[str, Any]:
+        hand_over = model_to_hand_over(self.cohort, "spectral", None, resumed)
+        if not resumed:
+            self.cohort.check_learnable()
+            self._preset = self._preset or usual_preset(self.cohort, hand_over)
+            self.defaults = PHENOTYPING.defaults(self._preset)
         recorded = super().begin_search(resumed)
         reading = resumed.get("reading", self.cohort.reading)
         self.cohort = self.cohort.with_reading(reading)
@@ -196,8 +224,22 @@ class PhenotypingHyperModel(TaskHyperModel):
         own_network = None
         if self._head:
             # The first trial's network stands for those of all trials.
-            own_network = network_digest(self.build(HyperParameters()))
-        return recorded | {"reading": reading, "own_network": own_network}
+            own_network = network_digest(self.build(HyperParameters()).get_layer(CORE))
+        return recorded | {
+            "reading": reading,
+            "own_network": own_network,
+            "recalibrated": resumed.get("recalibrated", True),
+            "hand_over": hand_over,
+        }
+
+    def hand_over(self, winner: keras.Model, run: RunFolder) -> keras.Model:
+        if run.settings["recalibrated"]:
+            winner = recalibrate(winner, self._data)
+        if run.settings["hand_over"] == AVERAGE:
+            models = comparison.Comparison(winner, self._data, AVERAGE).models()
+            comparison.save_models(run, models)
+            return models[AVERAGE]
+        return winner
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_data": EncodedCohort(self.cohort, self._data.steps)}
@@ -212,7 +254,7 @@ class PhenotypingHyperModel(TaskHyperModel):
 
     def _test(self, model: keras.Model) -> dict[str, Any]:
         cohort = self.cohort
-        predicted = self._data.decoded(self._data.predict(model, "test"))
+        predicted = risks_of(model, self._data, "test")
         names = cohort.label_names, cohort.kinds.kinds
         summary = scores.summary(cohort.test.labels, predicted, *names)
         headline = {"test_micro_auroc": summary["micro"]["auroc"]}

@@ -11,6 +11,7 @@ from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import FOLDER_MODE, RunFolder
 from keras_caps.experiments.runs.run_record import read_record, resumed_settings
 from keras_caps.experiments.runs.training import routing_path
+from keras_caps.settings import AVERAGE
 from keras_caps.tuning import files
 from keras_caps.tuning.hypermodels import TaskHyperModel
 from keras_caps.tuning.leaderboard import format_trials, plot_trials, read_trials
@@ -93,6 +94,11 @@ def search(
         for name, value in metrics.items()
         if name.startswith(("val_", "test_"))
     ]
+    if run.settings.get("hand_over") == AVERAGE:
+        lines.append(
+            "The test scores, and model.keras, are of its average with logistic "
+            "regression and gradient-boosted trees. Each alone is in models/."
+        )
     advice = f"To train it again, pass --settings {run.path / 'settings.json'}"
     return "\n".join([*lines, advice])
 
@@ -124,11 +130,12 @@ def _save_winner(job: Job, run: RunFolder) -> dict[str, Any]:
             f"The winner's weights in {stored} are missing or damaged. Delete that "
             "folder, and the same command goes on without it."
         ) from error
-    with run.writing("model.keras") as path:
-        model.save(path)
     settings = hypermodel.settings(winner.hyperparameters)
     if model.compute_dtype != model.variable_dtype:
         settings["mixed_precision"] = True
+    model = hypermodel.hand_over(model, run)
+    with run.writing("model.keras") as path:
+        model.save(path)
     run.write_json("settings.json", settings)
     metrics = {"trial": winner.trial_id, hypermodel.objective.name: winner.score}
     metrics["routing_path"] = _routing_path(job.folder, winner.trial_id)

@@ -7,7 +7,7 @@ those, it runs on a simulated cohort in MIMIC-III's form.
 import argparse
 from typing import Any
 
-from keras_caps.settings import PHENOTYPING
+from keras_caps.settings import HAND_OVER, PHENOTYPING
 from keras_caps_cli import own_tables
 from keras_caps_cli.cohorts import add_cohort_flags, load_cohort, preset
 from keras_caps_cli.flags import add_run_flags, positive_int
@@ -30,6 +30,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="cross-validate by patient, in place of one test split",
     )
     own_tables.add_threshold_flag(group)
+    group.add_argument(
+        "--hand-over",
+        choices=HAND_OVER,
+        help="what model.keras is: the network, or the average of it, logistic "
+        "regression and trees (default: the average for your own data)",
+    )
     add_run_flags(parser, out="runs/phenotyping")
     add_setting_flags(parser, PHENOTYPING)
 
@@ -37,7 +43,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def settings(flags: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `train_phenotyping` that the flags stand for."""
     report = flags.report or own_tables.are_given(flags)
-    own = {"report": report, "folds": flags.folds, "threshold": flags.threshold}
+    own = {name: getattr(flags, name) for name in ("folds", "threshold", "hand_over")}
+    own["report"] = report
     own = {name: value for name, value in own.items() if value}
     own["overwrite"] = flags.overwrite
     return given(flags, PHENOTYPING) | preset(flags) | own

@@ -21,7 +21,9 @@ from keras_caps.experiments import (
     train_phenotyping,
 )
 from keras_caps.experiments.clinical import held_out
+from keras_caps.experiments.clinical.data.splitting import SPLITS
 from keras_caps.tuning import PhenotypingHyperModel
+from keras_caps.tuning.search import search
 from keras_caps_cli.main import main
 from tests.experiments.test_meds import write_folder
 from tests.planted_stays import planted_tables
@@ -30,7 +32,13 @@ from tests.toy_stays import ODD_LABEL, SMALL, toy_tables
 pytestmark = pytest.mark.usefixtures("few_trees")
 STORED = Path(__file__).parents[1] / "stored" / "runs"
 NETWORK = ["--steps=12", "--filters=8", "--features=32", "--capsule-dim=4"]
-NETWORK += ["--epochs=12", "--learning-rate=0.01", "--batch-size=32"]
+NETWORK += ["--epochs=12", "--learning-rate=0.01", "--batch-size=32", "--summaries"]
+TITLES = {
+    "average": "average of the models",
+    "spectral": "spectral capsules",
+    "logistic": "logistic regression",
+    "trees": "gradient-boosted trees",
+}
 CLASSES = ["next=home", "next=nursing", "next=rehab"]
 
 
@@ -84,9 +92,7 @@ def test_each_kind_of_label_is_learned_and_reported(run, model):
     assert test["labels"]["death"]["auroc"] > 0.8
     assert test["classes"]["next"]["accuracy"] > 0.9
     assert test["numbers"]["days"]["mae"] < usual["numbers"]["days"]["mae"] / 2
-    assert [*metrics["intervals"]] == [
-        *("spectral capsules", "logistic regression", "gradient-boosted trees")
-    ]
+    assert [*metrics["intervals"]] == [*TITLES.values()]
     for found in metrics["intervals"].values():
         assert found["death"]["auroc"]["low"] > 0.65
         assert found["days"]["spearman"]["low"] > 0.85
@@ -152,6 +158,11 @@ def test_another_site_is_scored_and_recalibrated(run, model, away, tmp_path, cap
         for found in metrics["intervals"].values()
     )
     assert before["high"] < 0.85
+    # A rising line changes no stay's rank, in the report or in the metrics.
+    table = pd.read_csv(out / "performance.csv").set_index(["model", "label", "metric"])
+    row = table.loc["the same, recalibrated", "death", "auroc"]
+    assert list(row[["lead", "lead_low", "lead_high"]]) == [0, 0, 0]
+    assert metrics["recalibrated"]["labels"]["death"]["auroc"] == pytest.approx(auroc)
     assert after["low"] < 1 < after["high"]
     assert set(pd.read_csv(out / "at_threshold.csv")["threshold"]) == {0.3}
     assert_holds_no_stay(out)
@@ -171,6 +182,8 @@ def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_
     said = {str(w.message)[:21] for w in caught if w.category is UserWarning}
     assert said == {"The labels lack 'days", "Left out 'ward=south'"}
     assert found.metrics["test"]["numbers"]["days"]["mae"] is None
+    local = predict_labels(tmp_path / "models/trees.keras", away[0], labels=away[1])
+    assert local["days"].isna().all() and local["death"].notna().all()
     assert "days" not in str(found) and "ward=west" in found.metrics["shifted"]
     with pytest.raises(InputError, match="'away' is none of 'home', 'nursing'"):
         evaluate_model(model, away[0], away[1].assign(next="away"), tmp_path / "more")
@@ -189,6 +202,116 @@ def test_a_model_of_version_0_1_is_evaluated_and_explained(tmp_path):
     why = explain_model(old, events, tmp_path / "b", stay="stay-0003")
     change = predict_labels(old, events)["fever"]["stay-0003"] - why.reference
     assert why.effects["effect"].sum() == pytest.approx(change, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", TITLES)
+@pytest.mark.sampled("trees")
+def test_each_compared_model_is_saved_and_works_in_every_job(name, run, tmp_path):
+    events, labels = planted_tables(800)
+    table = pd.read_csv(run / "private/predictions.csv", index_col="id")
+    labels = labels.set_index("id").loc[table.index].assign(prediction_time=11)
+    assert list(table["death"]) == list(labels["death"] == "yes")
+    assert list(table["patient"]) == list(labels["patient"])
+    assert {*table["split"]} == {"test"}
+    path, out = run / "models" / f"{name}.keras", tmp_path / "out"
+    flags = saved(
+        tmp_path, events[events["id"].isin(table.index)], labels.reset_index()
+    )
+
+    command("predict", path, *flags[1:], "--out", tmp_path / "risks.csv")
+    found = pd.read_csv(tmp_path / "risks.csv", index_col="stay").loc[table.index]
+    for label in "death", "days", *CLASSES:
+        expected = table[f"{label}: {TITLES[name]}"]
+        np.testing.assert_allclose(found[label], expected, rtol=1e-3, atol=1e-5)
+    command("evaluate", path, *flags, "--out", out)
+    scores = [metrics_in(x)["intervals"][TITLES[name]]["death"] for x in (run, out)]
+    assert scores[1]["auroc"] == pytest.approx(scores[0]["auroc"], abs=1e-3)
+    command("explain", path, *flags, "--sample=12", "--label=death", "--out", out / "y")
+    assert pd.read_csv(out / "y/variables.csv")["variable"][0] == "lactate"
+
+
+def test_the_average_is_handed_over_unless_the_network_is_asked_for(tmp_path, capsys):
+    events, labels = planted_tables(200)
+    labels = labels[["id", "death"]].assign(SAPS=np.arange(200) % 7)
+    flags = [*saved(tmp_path, events, labels), *NETWORK, "--epochs=1", "--model=conv"]
+    flags += ["--existing-scores=SAPS", "--out", tmp_path / "run", "--overwrite"]
+    command("phenotyping", *flags)
+    told = capsys.readouterr().out
+    assert "model.keras: the average of the models." in told
+    assert "Whole stays were read" in told
+    assert re.search("SAPS.* for death", told)
+    assert "Against existing scores" in (tmp_path / "run/report.html").read_text(
+        "utf-8"
+    )
+    command("phenotyping", *flags, "--hand-over=network", "--window=11")
+    told = capsys.readouterr().out
+    assert "model.keras: the convolutional network." in told
+    assert "Whole stays" not in told
+    assert keras.saving.load_model(tmp_path / "run/model.keras").name == "conv"
+    with pytest.raises(InputError, match="`hand_over` must be one of"):
+        train_phenotyping(
+            Cohort.from_table(events, labels[["id", "death"]]),
+            tmp_path,
+            hand_over="best",
+        )
+
+
+def test_only_the_test_split_is_evaluated_at_the_models_own_threshold(tmp_path, capsys):
+    events, labels = planted_tables(400)
+    labels = labels[["id", "death"]].assign(split=np.resize(SPLITS, 400))
+    # Deaths are rarer in the test split than they were in training.
+    labels = labels.drop(labels.query("split == 'test' and death == 'yes'").index[12:])
+    events = events[events["id"].isin(labels["id"])]
+    flags, run = saved(tmp_path, events, labels), tmp_path / "run"
+    command("phenotyping", *flags, "--model=logistic", "--window=11", "--out", run)
+    command("evaluate", run, *flags, "--out", tmp_path / "a")
+    test = labels.query("split == 'test'")
+    assert capsys.readouterr().out.count(f"{len(test)} test stays") == 2
+    found = evaluate_model(run, events, labels, tmp_path / "b").metrics
+    expected = metrics_in(run)["test"]["labels"]["death"]
+    assert found["test"]["labels"]["death"] == pytest.approx(expected, rel=1e-4)
+    left_out = pd.read_csv(tmp_path / "b/private/left_out_stays.csv")
+    assert {*left_out["id"]} == {*labels["id"]} - {*test["id"]}
+
+    frequency = (labels.query("split != 'test'")["death"] == "yes").mean()
+    for folder in run, tmp_path / "a", tmp_path / "b":
+        (threshold,) = {*pd.read_csv(folder / "at_threshold.csv")["threshold"]}
+        assert threshold == pytest.approx(frequency, abs=0.005)
+    with pytest.raises(InputError, match="no stay .* is in the test split"):
+        evaluate_model(run, events, labels.assign(split="train"), tmp_path / "c")
+
+
+@pytest.mark.usefixtures("untraced")
+def test_a_stay_that_cannot_be_scored_is_named_and_gets_no_number(
+    model, away, tmp_path
+):
+    events, labels = (table[table["id"] < "stay-1-0018"] for table in away)
+    events = events[events["id"] != "stay-1-0003"]
+    with pytest.warns(UserWarning, match="No score for 1 stay"):
+        evaluate_model(model, events, labels, tmp_path)
+    assert "stay-1-0003" not in (tmp_path / "private/predictions.csv").read_text()
+    left_out = pd.read_csv(tmp_path / "private/left_out_stays.csv")
+    assert left_out.to_numpy().tolist() == [["stay-1-0003", "labels and no events"]]
+    for stay, message in ("stay-1-0003", "no stay"), (None, "stays of 10 patients"):
+        with pytest.raises(InputError, match=message):
+            explain_model(model, events, tmp_path / "why", labels=labels, stay=stay)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_workers")
+def test_a_searchs_winner_is_what_training_with_its_settings_gives(tmp_path):
+    events, labels = planted_tables(200)
+    cohort = Cohort.from_table(events, labels[["id", "death"]], window=11)
+    hypermodel = PhenotypingHyperModel(cohort, filters=4, features=4, epochs=1)
+    search(hypermodel, tmp_path / "a", data="planted", tuner="random", max_trials=1)
+    settings = json.loads((tmp_path / "a/settings.json").read_text())
+    train_phenotyping(cohort, tmp_path / "b", **settings)
+    for name in "model.keras", "models/spectral.keras":
+        found, again = (predict_labels(tmp_path / x / name, events) for x in "ab")
+        np.testing.assert_allclose(found, again, atol=1e-4)
+    assert metrics_in(tmp_path / "a")["test_micro_auroc"] == pytest.approx(
+        metrics_in(tmp_path / "b")["test"]["micro"]["auroc"]
+    )
 
 
 def test_a_stored_model_of_classes_and_numbers_predicts_as_it_did():
@@ -236,7 +359,7 @@ def test_a_cohorts_explanation_finds_each_planted_cause(model, away, tmp_path):
             tmp_path,
             labels=labels,
             label=label,
-            sample=32,
+            sample=48,
             overwrite=True,
         )
         assert found.variables["variable"][0].startswith(cause)
@@ -294,6 +417,12 @@ def test_cross_validation_scores_every_stay_once_and_resumes(tmp_path, monkeypat
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "Fold by fold" in page and "are simulated" in page and "<b>" not in page
     assert_holds_no_stay(tmp_path)
+    table = pd.read_csv(tmp_path / "private/predictions.csv")
+    assert sorted(table["id"]) == sorted(labels["id"])
+    assert table.groupby("patient")["fold"].nunique().max() == 1
+    first = table.query("fold == 1")
+    auroc = roc_auc_score(first["death"], first["death: logistic regression"])
+    assert auroc == pytest.approx(metrics["folds"][0]["labels"]["death"]["auroc"])
 
 
 def test_a_search_of_a_number_goes_by_its_rank_correlation():

@@ -12,8 +12,9 @@ from keras_caps.experiments import (
     train_phenotyping,
 )
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.phenotyping_fit import compile_core, cross_entropy
+from keras_caps.experiments.clinical.phenotyping_fit import compile_core
 from keras_caps.experiments.clinical.phenotyping_settings import complete
+from keras_caps.experiments.clinical.report.scores import cross_entropy
 from keras_caps.experiments.runs import training
 from tests import oracles
 from tests.toy_stays import ODD_LABEL, SMALL, toy_cohort, toy_tables
@@ -45,7 +46,9 @@ def test_learns_and_the_saved_model_gives_the_reported_scores(cohort, result):
 def test_the_spread_loss_learns_and_picks_its_epoch_at_the_last_margin(
     cohort, tmp_path
 ):
-    result = train_phenotyping(cohort, tmp_path, loss="spread", **SETTINGS)
+    result = train_phenotyping(
+        cohort, tmp_path, loss="spread", hand_over="network", **SETTINGS
+    )
     assert result.metrics["test"]["labels"]["fever"]["auroc"] > 0.9
     # The core's scores, which are not recalibrated.
     scores = EncodedCohort(cohort, 6).predict(result.model, "validation")

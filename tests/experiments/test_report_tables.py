@@ -13,9 +13,10 @@ from sklearn.linear_model import LogisticRegression
 
 from keras_caps.experiments.clinical import attribution
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds, as_targets
-from keras_caps.experiments.clinical.report import markup
+from keras_caps.experiments.clinical.report import bootstrap, description, markup
 from keras_caps.experiments.clinical.report.assessment import EVERYONE, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample
+from keras_caps.experiments.clinical.report.slope import calibration_slope
 from keras_caps.models.score_names import decoded
 
 GENERATOR = np.random.default_rng(0)
@@ -36,7 +37,7 @@ def assess(rows=slice(None), threshold=None, **facts):
     )
     found = np.stack([RISKS, GUESSES], axis=1)[rows]
     predictions = {"model": found, "worse": found[::-1]}
-    return Assessment(sample, np.arange(len(labels)), predictions, threshold)
+    return Assessment(sample, np.arange(len(labels)), predictions, {"died": threshold})
 
 
 def of_model(table, model="model"):
@@ -64,10 +65,68 @@ def test_scores_and_calibration():
     lead = auroc - metrics.roc_auc_score(DIED, RISKS[::-1])
     assert of_model(table, "worse").loc["auroc", "lead"] == pytest.approx(lead)
 
-    draws = np.random.default_rng(1).integers(600, size=(200, 600))
-    refitted = np.percentile(list(map(slope, draws)), [2.5, 97.5])
-    found = of_model(table).loc["calibration_slope", ["low", "high"]]
-    np.testing.assert_allclose(found.to_numpy(float), refitted, atol=0.03)
+
+@pytest.mark.parametrize("stays", [60, 600])
+def test_the_slopes_interval_is_of_a_new_fit_to_each_resample(stays):
+    counts = bootstrap.draw_counts(stays, 1000)
+    refitted = [
+        LogisticRegression(C=1e9, tol=1e-8)
+        .fit(LOGITS[:stays, None], DIED[:stays], weights)
+        .coef_.item()
+        for weights in counts.T[:200]
+    ]
+    found = calibration_slope(DIED[:stays] * 1.0, RISKS[:stays], counts)
+    np.testing.assert_allclose(found[:200], refitted, atol=1e-3)
+    row = of_model(assess(slice(stays)).performance()).loc["calibration_slope"]
+    expected = np.percentile(found[1:], [2.5, 97.5])
+    np.testing.assert_allclose(row[["low", "high"]].to_numpy(float), expected)
+
+
+def test_an_existing_score_is_compared_on_the_stays_that_have_it():
+    saps = np.where(np.arange(600) % 3, LOGITS + GUESSES / 10, np.nan)
+    scores = {"score:SAPS": saps, "score:GCS": -saps, "score:none": np.nan}
+    table = assess(**scores).existing_scores().set_index(["score", "model"])
+    has = ~np.isnan(saps)
+    own, model = (metrics.roc_auc_score(DIED[has], x[has]) for x in (saps, RISKS))
+    assert table.loc[("SAPS", "SAPS"), "value"] == pytest.approx(own)
+    assert table.loc[("GCS", "GCS, reversed"), "value"] == pytest.approx(own)
+    assert np.isnan(table.loc[("none", "none"), "value"])
+    row = table.loc[("SAPS", "model")]
+    assert (row["stays"], row["lead"]) == (400, pytest.approx(model - own))
+    # The two rise together, so a paired interval is narrower than either one's.
+    assert row["lead_high"] - row["lead_low"] < 0.8 * (row["high"] - row["low"])
+
+
+def test_the_flow_adds_up_and_gives_no_small_count_away():
+    def flow(account):
+        sample = dataclasses.replace(assess().sample, account=account)
+        return description.flow(sample).to_numpy().tolist()
+
+    assert flow({"Stays with no labels": 30, "Events without a value": 2}) == [
+        ["Stays in the data", "630"],
+        ["Left out: stays with no labels", "30"],
+        ["Stays in the cohort", "600"],
+        ["Left out: events without a value", "under 10"],
+    ]
+    assert flow({"Stays with no labels": 3}) == flow({"Stays with no labels": 9})
+
+
+def test_no_count_of_the_first_table_follows_from_the_others():
+    ward = np.where(np.arange(600) < 405, "east", "west")
+    split = np.repeat(["train", "validation", "test"], [400, 100, 100])
+    sample = assess(split=split, **{"subgroup:ward": ward}).sample
+    table = description.characteristics(sample).set_index("Characteristic")
+    assert list(table.loc["ward=east"]) == ["405 (67.5%)", *["not shown"] * 3]
+    assert list(table.loc["Stays"]) == ["600", "400", "100", "100"]
+
+
+def test_many_stays_of_few_patients_are_no_subgroup_and_no_bin():
+    patient = np.where(np.quantile(RISKS, 0.8) < RISKS, np.arange(600) % 9, 99 + LOGITS)
+    group = np.where(np.isin(patient, range(9)), "regulars", "rest")
+    assessment = assess(patient=patient, **{"subgroup:g": group})
+    assert list(assessment.sample.groups()) == ["g=rest"]
+    bins = assessment.calibration_bins().query("model == 'model' and label == 'died'")
+    assert bins["stays"].min() > 120
 
 
 def test_copies_of_a_patients_stay_do_not_narrow_the_intervals():

@@ -1,105 +1,125 @@
 """Logistic regression and gradient-boosted trees, on the summaries that networks read.
 
-Both learn a label from 0 to 1, or -1 for unknown, and are tuned on validation stays.
+Both learn targets from 0 to 1, or -1 for unknown, and are tuned on validation stays.
+Each becomes a Keras layer from the summaries to a score for each label.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from scipy import special
-from sklearn.ensemble import (
-    HistGradientBoostingClassifier,
-    HistGradientBoostingRegressor,
-)
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
 
-from keras_caps.experiments.clinical.data.label_kinds import LabelKinds, as_targets
-from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, regress
-from keras_caps.experiments.clinical.report import risks
-from keras_caps.models.recalibration import fit_lines
-from keras_caps.models.score_names import decoded
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
+from keras_caps.experiments.clinical.report.sample import are_many
+from keras_caps.experiments.clinical.report.scores import cross_entropy
+from keras_caps.models.boosted_trees import BoostedTrees, Tree, without_ramps
 
-LOGISTIC, TREES = "logistic regression", "gradient-boosted trees"
 METHOD = (
     "Logistic regression and gradient-boosted trees read the network's hand-made "
     "summaries of each variable. The regression's penalty, and the trees' size and "
     "number, are chosen on validation stays. Their risks are recalibrated there too."
 )
+_INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 1.0)
 _LEAVES = (4, 16)
 _MOST_TREES, _TREES_AT_ONCE = 600, 100
+# The trees see summaries rounded to this step, and split halfway between two steps. So
+# no threshold is a patient's own value, and rounding errors cannot carry the many stays
+# that share a value across one.
+_GRID = 1 / 32
 
 
-def model_title(name: str) -> str:
-    """What a report calls a network of `phenotyping_network`."""
-    others = {
-        "logistic": LOGISTIC,
-        "gru": "GRU network",
-        "conv": "convolutional network",
-    }
-    return others.get(name, f"{'EM' if name == 'em' else name} capsules")
+class Stays(NamedTuple):
+    """The rows of one split. `patients` numbers each stay's patient."""
+
+    summaries: np.ndarray
+    targets: np.ndarray
+    patients: np.ndarray
 
 
-def predictions(
-    summaries: Sequence[np.ndarray],
-    labels: Sequence[np.ndarray],
-    kinds: LabelKinds,
-    without: Collection[str] = (),
-) -> dict[str, np.ndarray]:
-    """Each baseline's predictions of the test stays, recalibrated as a network's are.
-
-    Args:
-        summaries: Those of the training, the validation and the test stays.
-        labels: Those of the first two.
-        kinds: The labels' kinds.
-        without: Baselines to leave out.
-    """
-    outputs = kinds.outputs(labels[0])
-    targets, held_targets = (as_targets(part, outputs).T for part in labels)
-    train, held = map(kinds.without_numbers, labels)
-    found = {}
-    for name, fit in {LOGISTIC: _logistic, TREES: _trees}.items():
-        if name not in without:
-            pairs = zip(targets, held_targets, strict=True)
-            each = zip(*(fit(summaries, *pair) for pair in pairs), strict=True)
-            of_held, of_test = (np.stack(part, axis=1) for part in each)
-            lines = fit_lines(of_held, held, risks.rare_frequencies(train, held))
-            scores = decoded(risks.along(lines, of_test), outputs)
-            found[name] = keras.ops.convert_to_numpy(scores)
-    return found
+def fit_logistic(train: Stays, held: Stays) -> keras.Layer:
+    layer = keras.layers.Dense(train.targets.shape[1], "sigmoid", dtype="float32")
+    layer.build(train.summaries.shape)
+    layer.set_weights(logistic_weights(train, held))
+    return layer
 
 
-def _logistic(
-    x: Sequence[np.ndarray], y: np.ndarray, held_y: np.ndarray
-) -> list[np.ndarray]:
-    kernel, bias = regress(x[0], y, x[1], held_y)
-    return [special.expit(part @ kernel + bias) for part in x[1:]]
+def logistic_weights(train: Stays, held: Stays) -> list[np.ndarray]:
+    """The kernel and bias of a regression for each label."""
+    solved = [
+        _regress(train.summaries, y, held.summaries, held_y)
+        for y, held_y in zip(train.targets.T, held.targets.T, strict=True)
+    ]
+    kernel, bias = zip(*solved, strict=True)
+    return [np.transpose(kernel), np.array(bias)]
 
 
-def _trees(
-    x: Sequence[np.ndarray], y: np.ndarray, held_y: np.ndarray
-) -> list[np.ndarray]:
-    # A summary comes as four ramps. Trees need only the number that they were made of.
-    train, held, test = (
-        np.subtract(*np.split(part, 4, axis=1)[::2]) for part in (x[0][y >= 0], *x[1:])
-    )
-    y = y[y >= 0]
+def fit_trees(train: Stays, held: Stays) -> keras.Layer:
+    x, held_x = (np.round(without_ramps(p.summaries) / _GRID) for p in (train, held))
+    by_label = [
+        _boost(x[y >= 0], y[y >= 0], train.patients[y >= 0], held_x, held_y)
+        for y, held_y in zip(train.targets.T, held.targets.T, strict=True)
+    ]
+    return BoostedTrees.of_trees(by_label)
+
+
+FITS: dict[str, Callable[[Stays, Stays], keras.Layer]] = {
+    "logistic": fit_logistic,
+    "trees": fit_trees,
+}
+
+
+def _usual_logit(y: np.ndarray) -> float:
+    return special.logit((y.sum() + 0.5) / (len(y) + 1))
+
+
+def _as_yes_or_no(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Rows, labels and weights. A rank of 0.7 is 0.7 of a yes and 0.3 of a no."""
+    if np.isin(y, (0, 1)).all():
+        return x, y, None
+    return np.concatenate([x, x]), np.repeat([1, 0], len(y)), np.concatenate([y, 1 - y])
+
+
+def _regress(
+    x: np.ndarray, y: np.ndarray, held_x: np.ndarray, held_y: np.ndarray
+) -> tuple[np.ndarray, float]:
+    x, y = x[y >= 0], y[y >= 0]
     if len(np.unique(y)) < 2:
-        return [np.full(len(part), (y.sum() + 0.5) / (len(y) + 1)) for part in x[1:]]
-    is_rank = not np.isin(y, (0, 1)).all()
-    kind = HistGradientBoostingRegressor if is_rank else HistGradientBoostingClassifier
+        return np.zeros(x.shape[1]), _usual_logit(y)
+    rows = _as_yes_or_no(x, y)
+    regression, tried = LogisticRegression(max_iter=300, warm_start=True), []
+    for inverse_penalty in _INVERSE_PENALTIES:
+        with warnings.catch_warnings():
+            # The validation stays judge the weights, whether or not they converged.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            regression.set_params(C=inverse_penalty).fit(*rows)
+        loss = cross_entropy(held_y, regression.predict_proba(held_x)[:, 1]).sum()
+        tried.append((loss, regression.coef_[0].copy(), regression.intercept_[0]))
+    return min(tried, key=lambda found: found[0])[1:]
 
-    def stages(trees: Any, part: np.ndarray) -> list[np.ndarray]:
-        if is_rank:
-            return [found.clip(0, 1) for found in trees.staged_predict(part)]
-        return [found[:, 1] for found in trees.staged_predict_proba(part)]
 
-    tried = []
+def _boost(
+    x: np.ndarray,
+    y: np.ndarray,
+    patients: np.ndarray,
+    held_x: np.ndarray,
+    held_y: np.ndarray,
+) -> list[Tree]:
+    """One label's trees. The first is a single leaf, from which the others start."""
+    if len(np.unique(y)) < 2:
+        return [_leaf(_usual_logit(y))]
+    rows, tried = _as_yes_or_no(x, y), []
+    stays_in_a_leaf = int(np.clip(len(y) // 25, SMALLEST_GROUP, 20))
     for leaves in _LEAVES:
-        trees = kind(
+        model = HistGradientBoostingClassifier(
             learning_rate=0.05,
             max_leaf_nodes=leaves,
-            min_samples_leaf=int(np.clip(len(y) // 25, 1, 20)),
+            min_samples_leaf=stays_in_a_leaf * len(rows[0]) // len(x),
             l2_regularization=1.0,
             max_features=0.3,
             max_bins=32,
@@ -108,10 +128,63 @@ def _trees(
             random_state=0,
         )
         for count in range(_TREES_AT_ONCE, _MOST_TREES + 1, _TREES_AT_ONCE):
-            trees.set_params(max_iter=count).fit(train, y)
-            losses = [cross_entropy(held_y, p).sum() for p in stages(trees, held)]
+            stages = model.set_params(max_iter=count).fit(*rows).staged_predict_proba
+            losses = [cross_entropy(held_y, p[:, 1]).sum() for p in stages(held_x)]
             if (best := int(np.argmin(losses))) < count - _TREES_AT_ONCE // 4:
                 break
-        tried.append((losses[best], best, trees))
-    _, best, trees = min(tried, key=lambda found: found[0])
-    return [stages(trees, part)[best] for part in (held, test)]
+        tried.append((losses[best], best, model))
+    _, best, model = min(tried, key=lambda found: found[0])
+    # scikit-learn has no public name for these trees. A test compares the predictions.
+    fitted = [tree.nodes for (tree,) in model._predictors[: best + 1]]
+    start = _leaf(model._baseline_prediction.item())
+    return [start, *(_exported(nodes, x, patients) for nodes in fitted)]
+
+
+def _leaf(value: float) -> Tree:
+    return Tree(np.zeros(1), np.zeros(1), np.zeros((1, 2)), np.array([value]), depth=0)
+
+
+def _exported(nodes: np.ndarray, x: np.ndarray, patients: np.ndarray) -> Tree:
+    """One of scikit-learn's trees, without the splits that set few patients apart.
+
+    Its own limit counts stays, and one patient may have many.
+    """
+    features, thresholds, children = [], [], []
+    values: list[float] = []
+
+    def add(node: Any, rows: np.ndarray) -> int:
+        """Adds a node that `rows` reach and those below it, and returns their depth."""
+        number = len(values)
+        threshold = np.floor(node["num_threshold"]) + 0.5
+        is_above = x[rows, node["feature_idx"]] > threshold
+        sides = {"left": rows[~is_above], "right": rows[is_above]}
+        is_split = not node["is_leaf"] and all(
+            are_many(patients[side]) for side in sides.values()
+        )
+        features.append(node["feature_idx"] * is_split)
+        thresholds.append(threshold * _GRID * is_split)
+        children.append([number, number])
+        values.append(0.0 if is_split else _mean_leaf(nodes, node))
+        depth = 0
+        for place, (name, side) in enumerate(sides.items() if is_split else ()):
+            children[number][place] = len(values)
+            depth = max(depth, 1 + add(nodes[node[name]], side))
+        return depth
+
+    depth = add(nodes[0], np.arange(len(x)))
+    return Tree(
+        np.array(features),
+        np.array(thresholds),
+        np.array(children),
+        np.array(values),
+        depth,
+    )
+
+
+def _mean_leaf(nodes: np.ndarray, node: Any) -> float:
+    """The mean value of the leaves below a node, over its training stays."""
+    if node["is_leaf"]:
+        return node["value"]
+    below = nodes[[node["left"], node["right"]]]
+    means = [_mean_leaf(nodes, child) for child in below]
+    return np.average(means, weights=below["count"])

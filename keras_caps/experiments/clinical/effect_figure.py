@@ -13,7 +13,7 @@ _RAISES, _LOWERS = "#b2182b", "#2166ac"
 def draw(
     effects: pd.DataFrame, variables: pd.DataFrame, step: float, title: str
 ) -> Figure:
-    """A cohort's effects would cancel, so their sizes are drawn."""
+    """For a cohort it draws the effects' sizes, since their signs would cancel out."""
     is_cohort = "size" in effects
     measure = "size" if is_cohort else "effect"
     top = variables.head(_MOST_VARIABLES)
@@ -47,7 +47,10 @@ def draw(
         vmin=0 if is_cohort else -limit,
         vmax=limit,
     )
-    origin = "the last event" if steps.min() < 0 else "the first event"
-    hours.set_xlabel(f"Hours from {origin} (blank: not measured)")
+    origin = "the end" if steps.min() < 0 else "the start"
+    blank = (
+        "not measured, or pooled with a nearby hour" if is_cohort else "not measured"
+    )
+    hours.set_xlabel(f"Hours from {origin} (blank: {blank})")
     figure.colorbar(mesh, ax=hours, label="Mean size" if is_cohort else "Effect")
     return figure

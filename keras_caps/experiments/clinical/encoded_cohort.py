@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_caps.experiments.clinical import baselines
 from keras_caps.experiments.clinical.data import splitting, variable_profiles
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.data.label_kinds import as_targets
@@ -16,8 +17,7 @@ from keras_caps.experiments.clinical.data.windows import (
     pick,
     predict_in_batches,
 )
-from keras_caps.experiments.clinical.phenotyping_settings import NETWORK
-from keras_caps.experiments.clinical.report import scores
+from keras_caps.experiments.clinical.report import risks, scores
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.models.phenotyping import CORE, WINDOW, phenotyping_network
 from keras_caps.models.score_names import decoded
@@ -29,11 +29,20 @@ _STAYS_TO_ADAPT = 8192
 
 
 class EncodedCohort:
-    """Builds networks for a cohort, and holds the inputs of their cores."""
+    """Builds networks for a cohort, and holds the inputs of their cores.
 
-    def __init__(self, cohort: Cohort, steps: int) -> None:
+    Args:
+        cohort: The data.
+        steps: How many of a stay's last steps the networks read.
+        threshold: The risk from which their reports flag a stay, if one was chosen.
+    """
+
+    def __init__(
+        self, cohort: Cohort, steps: int, threshold: float | None = None
+    ) -> None:
         self.cohort = cohort
         self.steps = steps
+        self._threshold = threshold
         self.carried = cohort.carried
         self._patients = splitting.patients_in(cohort.stays, "train")
         self.outputs = cohort.kinds.outputs(
@@ -68,6 +77,7 @@ class EncodedCohort:
             "simulated": cohort.simulated,
             "channel_names": cohort.channel_names,
             "source": cohort.source,
+            "thresholds": self.thresholds,
         }
         if cohort.primary_label is not None:
             about["primary_label"] = cohort.primary_label
@@ -82,6 +92,26 @@ class EncodedCohort:
                 means, self.encoding, patients
             )
         return about
+
+    @functools.cached_property
+    def thresholds(self) -> dict[str, float]:
+        """By label, the risk from which a report counts a stay as flagged."""
+        cohort, kinds = self.cohort, self.cohort.kinds
+        if self._threshold:
+            return {kinds.names[i]: self._threshold for i in kinds.risks}
+        patients = splitting.patient_numbers(cohort.stays.query("split != 'test'"))
+        labels = cohort.train.labels, cohort.validation.labels
+        return risks.default_thresholds(*labels, kinds, patients)
+
+    def calibration_lines(self, scores: np.ndarray) -> np.ndarray:
+        """The lines that recalibrate a model's `scores` of the validation split."""
+        labels = self.cohort.train.labels, self.cohort.validation.labels
+        return risks.calibration_lines(scores, *labels, self.cohort.kinds)
+
+    def summarized(self, split: str) -> baselines.Stays:
+        """A split as the baselines learn from it."""
+        patients = splitting.patients_in(self.cohort.stays, split)
+        return baselines.Stays(self.inputs(split)[1], self.targets(split), patients)
 
     def targets(self, split: str) -> np.ndarray:
         """The split's labels as a core learns them: a number as its rank."""
@@ -124,14 +154,14 @@ class EncodedCohort:
         encoding.set_weights(self.encoding.get_weights())
         settings, about = PHENOTYPING.in_effect(settings), self._about
         keras.utils.set_random_seed(int(settings["seed"]))
-        options = {name: settings[name] for name in NETWORK}
+        options = {one.name: settings[one.name] for one in PHENOTYPING.network}
         options |= {"steps": self.steps, "head": head}
         try:
             model = phenotyping_network(
                 encoding, cohort.label_names, about=about, **options
             )
         except ValueError as error:
-            # Such as matrix transforms of poses whose size is not a square.
+            # For example, a matrix transform needs a pose whose size is a square.
             raise InputError(f"The network cannot be built. {error}") from error
         model.get_layer(WINDOW).carry(self.carried)
         return model
@@ -171,10 +201,10 @@ class EncodedCohort:
         return self.as_read_by(model).apply(model.get_layer(CORE), split)
 
     def as_read_by(self, model: keras.Model) -> "EncodedCohort":
-        """Itself, unless `model` has been given the weights of a trial of 0.1."""
+        """The cohort as `model` reads it, given the weights of an older trial."""
         is_earlier = self.carried and not model.get_layer(WINDOW).carried
-        return self._as_first_read if is_earlier else self
+        return self._without_carrying if is_earlier else self
 
     @functools.cached_property
-    def _as_first_read(self) -> "EncodedCohort":
+    def _without_carrying(self) -> "EncodedCohort":
         return EncodedCohort(self.cohort.with_reading(FIRST_READING), self.steps)

@@ -15,17 +15,24 @@ from keras_caps.experiments.clinical import attribution, effect_figure, predicti
 from keras_caps.experiments.clinical.data import variable_profiles
 from keras_caps.experiments.clinical.data.events import FrameOrPath, Tables, name_of
 from keras_caps.experiments.clinical.data.own_tables import LoadedStays
+from keras_caps.experiments.clinical.data.splitting import (
+    SMALLEST_GROUP,
+    patient_numbers,
+)
 from keras_caps.experiments.clinical.prediction import ModelOrPath
 from keras_caps.experiments.clinical.report import figures
+from keras_caps.experiments.clinical.report.sample import are_many
 from keras_caps.experiments.runs.csv_files import write_csv
 from keras_caps.experiments.runs.errors import InputError, listed
 from keras_caps.experiments.runs.run_folder import RunFolder
 from keras_caps.models.phenotyping import NAMES, WINDOW
 
 _BY_HOUR, _BY_VARIABLE, _PICTURE = "effects.csv", "variables.csv", "effects.png"
-# Pairs of orders in all. A cohort's stays share them, as their luck averages out.
+# The pairs of random orders to draw in all. A cohort's stays divide them among
+# themselves, since their sampling errors average out.
 _PAIRS = 16
 _ROWS_PRINTED = 10
+_RARE = "(rarer variables)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Explanation:
     Attributes:
         effects: By `variable` and `hour`: the `effect`, and for one stay the `value`.
             For a cohort it is the mean over stays, and `size` that of its magnitude.
+            Hours and variables that fewer than 10 patients have are pooled.
         variables: The same by variable, with the largest first.
     """
 
@@ -100,6 +108,13 @@ def explain_model(
         model, events, labels, stay=stay, drop_unknown=True, **table_options
     )
     chosen = np.sort(generator.permutation(len(own.series))[:sample])
+    patients = patient_numbers(own.facts.iloc[chosen])
+    if stay is None and not are_many(patients):
+        raise InputError(
+            f"A cohort's explanation needs the stays of {SMALLEST_GROUP} patients, so "
+            "that it describes none of them. Give more stays or a larger `sample`, or "
+            "explain one stay (--stay)."
+        )
     outputs = _BY_HOUR, _BY_VARIABLE, _PICTURE
     settings = {"model": model.name, "data": name, "label": label}
     with RunFolder(out, settings, outputs=outputs, overwrite=overwrite) as folder:
@@ -110,7 +125,7 @@ def explain_model(
             each, total=len(stays), leave=False, disable=None if verbose else True
         )
         tables, references = zip(*bar, strict=True)
-        effects, variables = _tables(tables, is_cohort=stay is None)
+        effects, variables = _tables(tables, patients if stay is None else None)
         title = _title(
             model, label, stay, len(stays), found.mean(), np.mean(references)
         )
@@ -173,9 +188,12 @@ def _each_stay(
 
 
 def _tables(
-    stays: tuple[pd.DataFrame, ...], *, is_cohort: bool
+    stays: tuple[pd.DataFrame, ...], patients: np.ndarray | None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The effects by hour and by variable, of a cohort's `patients` or of one stay."""
     rows = pd.concat(stays, keys=range(len(stays)), names=["stay", None]).reset_index(0)
+    if patients is not None:
+        rows = _pooled(rows.reset_index(drop=True), patients)
 
     def means(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         both = table.assign(size=table["effect"].abs())
@@ -188,11 +206,30 @@ def _tables(
     strongest = by_hour.loc[by_hour.groupby("variable")["size"].idxmax()]
     variables["strongest_hour"] = strongest.set_index("variable")["hour"]
     variables = variables.sort_values("size", ascending=False).reset_index()
-    if is_cohort:
+    if patients is not None:
         return by_hour, variables
     own = stays[0].sort_values(["variable", "hour"], ignore_index=True)
     then = own.rename(columns={"hour": "strongest_hour", "value": "value_then"})
     return own, variables.drop(columns="size").merge(then.drop(columns="effect"))
+
+
+def _pooled(rows: pd.DataFrame, patients: np.ndarray) -> pd.DataFrame:
+    """Gives measurements that few patients share the variable and hour of a group."""
+    rows = rows.assign(patient=patients[rows["stay"]])
+    is_rare = rows.groupby("variable")["patient"].transform("nunique") < SMALLEST_GROUP
+    rows.loc[is_rare, ["variable", "hour"]] = _RARE, np.nan
+    for _, of_variable in rows.dropna(subset="hour").groupby("variable"):
+        # Consecutive hours join a group until it has enough patients.
+        groups: list[list[int]] = [[]]
+        for _, of_hour in of_variable.groupby("hour"):
+            groups[-1].extend(of_hour.index)
+            if are_many(rows.loc[groups[-1], "patient"].to_numpy()):
+                groups.append([])
+        groups[-2].extend(groups[-1])
+        for group in groups[:-1]:
+            middle = rows.loc[group, "hour"].quantile(0.5, interpolation="lower")
+            rows.loc[group, "hour"] = middle
+    return rows
 
 
 def _title(

@@ -1,18 +1,19 @@
-"""Predictions of stays that no model was trained on, beside those of the baselines."""
+"""Reports on stays that no model was trained on: a test split, or every fold."""
 
 import copy
 import dataclasses
-import gc
+import functools
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
 
-from keras_caps.experiments.clinical import baselines
+from keras_caps.experiments.clinical import baselines, comparison, patient_rows
 from keras_caps.experiments.clinical.data import splitting, variable_profiles
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort, Split
 from keras_caps.experiments.clinical.data.windows import pick
@@ -20,35 +21,31 @@ from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.phenotyping_fit import (
     fit_network,
     recalibrate,
-    risks_of,
 )
 from keras_caps.experiments.clinical.report import description, markup, page, risks
 from keras_caps.experiments.clinical.report.assessment import RESAMPLES, Assessment
 from keras_caps.experiments.clinical.report.sample import Sample
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_folder import RunFolder
+from keras_caps.experiments.runs.study import Study
+from keras_caps.settings import AVERAGE
 
 _PREDICTIONS = "predictions.npz"
 
 
-def beside_baselines(
-    data: EncodedCohort, model: str, found: np.ndarray
-) -> dict[str, np.ndarray]:
-    """The predictions of the test split by `model`, and then by the baselines."""
-    title, cohort = baselines.model_title(model), data.cohort
-    summaries = [data.inputs(split)[1] for split in SPLITS]
-    labels = cohort.train.labels, cohort.validation.labels
-    return {title: found} | baselines.predictions(
-        summaries, labels, cohort.kinds, [title]
+def write_test_predictions(
+    folder: RunFolder, cohort: Cohort, predictions: Mapping[str, np.ndarray]
+) -> None:
+    stays = cohort.stays.query("split == 'test'")
+    patient_rows.write_predictions(
+        folder, stays, cohort.test.labels, cohort.kinds, predictions
     )
 
 
 def report_test_split(
     folder: RunFolder,
     data: EncodedCohort,
-    model: str,
-    found: np.ndarray,
-    threshold: float | None,
+    predictions: Mapping[str, np.ndarray],
     *,
     resamples: int = RESAMPLES,
     note: str = "",
@@ -56,9 +53,7 @@ def report_test_split(
 ) -> dict[str, Any]:
     sample = Sample.of(data.cohort)
     rows = np.flatnonzero(sample.stays["split"] == "test")
-    assessment = Assessment(
-        sample, rows, beside_baselines(data, model, found), threshold, resamples
-    )
+    assessment = Assessment(sample, rows, predictions, data.thresholds, resamples)
     how = "was trained on the training split, and is scored on the test split."
     if "patient" in sample.stays:
         how += " No patient is in two splits."
@@ -74,13 +69,14 @@ def _report(
 ) -> dict[str, Any]:
     sample = assessment.sample
     method = f"The model ({assessment.model}) {how} {description.cutoff(sample.source)}"
+    is_average = assessment.model == comparison.model_title(AVERAGE)
     return page.write_report(
         folder,
         assessment,
         variable_profiles.stay_means(
             sample.series, data.steps, data.carried, data.encoding
         ),
-        method=[method, baselines.METHOD],
+        method=[method, baselines.METHOD, *[comparison.AVERAGE_METHOD] * is_average],
         further=further,
     )
 
@@ -107,7 +103,7 @@ class CrossValidation:
         self.folds = splitting.fold_rows(patients, strata, folds, seed)
         everyone = np.ones(len(patients), bool)
         train, validation = splitting.for_training(patients, strata, everyone, seed)
-        # For the model that is kept. Its test split is never scored.
+        # The saved model trains on this cohort, whose test split is never scored.
         self.whole = self._divided([train, validation, validation])
 
     def _divided(self, rows: Sequence[np.ndarray]) -> Cohort:
@@ -124,23 +120,33 @@ class CrossValidation:
     def predictions(
         self, run: RunFolder, settings: Mapping[str, Any], head: Any, verbose: bool
     ) -> dict[str, np.ndarray]:
-        """Each stay's, by the models of its fold. A finished fold is read back."""
-        found: dict[str, np.ndarray] = {}
+        """Each stay's predictions, by models that were trained without its fold."""
+        study, found = Study(run, verbose=verbose), dict[str, np.ndarray]()
         for number, rows in enumerate(self.folds, start=1):
-            if verbose:
-                print(f"\nFold {number} of {len(self.folds)}", file=sys.stderr)
-            place = run.claim(f"fold-{number}")
-            with RunFolder(place, run.settings, reuse=True) as folder:
-                if not folder.finished:
-                    self._train(self._divided(rows), folder, settings, head, verbose)
-                    gc.collect()
-            with folder.reading(_PREDICTIONS) as path, np.load(path) as saved:
-                for name in saved:
-                    whole = found.setdefault(name, np.empty_like(self.sample.labels))
-                    whole[rows[2]] = saved[name]
+            job = functools.partial(self._run_fold, rows, run, settings, head, verbose)
+            title = f"Fold {number} of {len(self.folds)}"
+            for name, part in study.run(f"fold-{number}", job, title).items():
+                whole = found.setdefault(name, np.empty_like(self.sample.labels))
+                whole[rows[2]] = part
         if verbose:
             print("\nThe model of all stays", file=sys.stderr)
         return found
+
+    def _run_fold(
+        self,
+        rows: Sequence[np.ndarray],
+        run: RunFolder,
+        settings: Mapping[str, Any],
+        head: Any,
+        verbose: bool,
+        out: Path,
+        **folder_options: Any,
+    ) -> dict[str, np.ndarray]:
+        with RunFolder(out, run.settings, **folder_options) as folder:
+            if not folder.finished:
+                self._train(self._divided(rows), folder, settings, head, verbose)
+        with folder.reading(_PREDICTIONS) as path, np.load(path) as saved:
+            return dict(saved)
 
     def _train(
         self,
@@ -153,8 +159,9 @@ class CrossValidation:
         data = EncodedCohort(cohort, settings["steps"])
         model: keras.Model = data.network(settings, head)
         fit_network(model, data, settings, folder=folder, verbose=verbose)
-        own = risks_of(recalibrate(model, data), data, "test")
-        found: Any = beside_baselines(data, model.name, own)
+        network, hand_over = recalibrate(model, data), folder.settings["hand_over"]
+        compared = comparison.Comparison(network, data, hand_over)
+        found: Any = comparison.titled(compared.test_predictions())
         with folder.writing(_PREDICTIONS) as path:
             np.savez(path, **found)
 
@@ -163,9 +170,8 @@ class CrossValidation:
         run: RunFolder,
         data: EncodedCohort,
         predictions: Mapping[str, np.ndarray],
-        threshold: float | None,
     ) -> dict[str, Any]:
-        """Writes it, and returns what stands in `metrics.json` for the test split's."""
+        """Writes the report and the predictions, and returns the scores to record."""
         sample, kinds = self.sample, self.sample.kinds
         found, stays = next(iter(predictions.values())), len(sample.labels)
 
@@ -175,7 +181,13 @@ class CrossValidation:
         each = [summary(sample.labels[test], found[test]) for *_, test in self.folds]
         described = data.cohort.describe()
         described["stays"]["test"] = stays
-        assessment = Assessment(sample, np.arange(stays), predictions, threshold)
+        fold = np.zeros(stays, int)
+        for number, (*_, test) in enumerate(self.folds, start=1):
+            fold[test] = number
+        patient_rows.write_predictions(
+            run, sample.stays.assign(fold=fold), sample.labels, kinds, predictions
+        )
+        assessment = Assessment(sample, np.arange(stays), predictions, data.thresholds)
         unit = "patients" if "patient" in sample.stays else "stays"
         how = (
             f"is cross-validated over {len(each)} folds of {unit}: each stay is scored "
@@ -194,7 +206,8 @@ class CrossValidation:
         kinds, rows = self.sample.kinds, []
         for number, (*_, test) in enumerate(self.folds):
             members = np.isin(np.arange(len(assessment.rows)), test)
-            row = {"Fold": str(number + 1), "Stays": f"{len(test):,}"}
+            stays = description.count(assessment.patients[test])
+            row = {"Fold": str(number + 1), "Stays": stays}
             for i in self.sample.leading:
                 name, found = kinds.names[i], each[number]
                 if kinds.is_number[i]:

@@ -2,22 +2,18 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
-from scipy import special
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
+from keras_caps.experiments.clinical import baselines
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
 from keras_caps.experiments.clinical.report import bootstrap
-from keras_caps.experiments.clinical.report.risks import rare_frequencies
-from keras_caps.experiments.clinical.report.scores import number_metrics
+from keras_caps.experiments.clinical.report.scores import cross_entropy, number_metrics
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.settings import schedule_epochs
@@ -25,12 +21,11 @@ from keras_caps.experiments.runs.training import History, fit
 from keras_caps.layers import SpreadMargin
 from keras_caps.losses import SpreadLoss
 from keras_caps.models.phenotyping import CORE
-from keras_caps.models.recalibration import as_risks, recalibrated
+from keras_caps.models.recalibration import as_risks, with_lines
 
 HALVE_AFTER, STOP_AFTER = 2, 4
 # Hinton et al.'s margins, over the first half of the epochs.
 _MARGINS = 0.2, 0.9
-_INVERSE_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 1.0)
 
 
 def label_weights(cohort: Cohort, primary_weight: float) -> np.ndarray:
@@ -38,12 +33,6 @@ def label_weights(cohort: Cohort, primary_weight: float) -> np.ndarray:
     is_primary = [name == cohort.primary_label for name in cohort.label_names]
     weights = np.where(is_primary, primary_weight, 1)
     return (weights / weights.mean()).astype("float32")
-
-
-def cross_entropy(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Each label's cross-entropy, clipped as in Keras; 0 where it is unknown."""
-    yes, no = (-np.log(np.clip(p.astype(float), 1e-7, 1)) for p in (scores, 1 - scores))
-    return (labels * yes + (1 - labels) * no) * (labels >= 0)
 
 
 def compile_core(
@@ -92,7 +81,7 @@ def validation_scores(
     if not np.isfinite(scores).all():
         return {"val_loss": math.nan}
     if settings["loss"] == "spread":
-        # At the final margin throughout, so that epochs can be compared.
+        # Validation always uses the final margin, so that epochs can be compared.
         spread = SpreadLoss(_MARGINS[1], multi_label=True, reduction=None)
         loss = ops.mean(spread(labels, scores))
     else:
@@ -143,10 +132,7 @@ def fit_network(
 
 def recalibrate(model: keras.Model, data: EncodedCohort) -> keras.Model:
     """A copy of a model made by `data.network`, fitted to the validation split."""
-    splits = data.cohort.train, data.cohort.validation
-    train, held = (data.cohort.kinds.without_numbers(part.labels) for part in splits)
-    scores = as_risks(model, data.predict(model, "validation"))
-    return recalibrated(model, scores, held, frequencies=rare_frequencies(train, held))
+    return with_lines(model, data.calibration_lines(data.predict(model, "validation")))
 
 
 def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
@@ -156,35 +142,10 @@ def risks_of(model: keras.Model, data: EncodedCohort, split: str) -> np.ndarray:
 
 def _fit_logistic(model: keras.Model, data: EncodedCohort) -> dict[str, float]:
     """Solves each label's regression, with its L2 penalty chosen on validation."""
-    x, held_x = data.inputs("train")[1], data.inputs("validation")[1]
+    train, held = data.summarized("train"), data.summarized("validation")
     started = time.perf_counter(), time.process_time()
-    labels = data.targets("train").T, data.targets("validation").T
-    solved = [regress(x, y, held_x, held) for y, held in zip(*labels, strict=True)]
-    kernel, bias = zip(*solved, strict=True)
-    model.get_layer(CORE).set_weights([np.transpose(kernel), np.array(bias)])
+    model.get_layer(CORE).set_weights(baselines.logistic_weights(train, held))
     return {
         "seconds": time.perf_counter() - started[0],
         "cpu_seconds": time.process_time() - started[1],
     }
-
-
-def regress(
-    x: np.ndarray, y: np.ndarray, held_x: np.ndarray, held_y: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """The kernel and bias for one label, which is from 0 to 1, or -1 for unknown."""
-    x, y, weights = x[y >= 0], y[y >= 0], None
-    if len(np.unique(y)) < 2:
-        return np.zeros(x.shape[1]), special.logit((y.sum() + 0.5) / (len(y) + 1))
-    if not np.isin(y, (0, 1)).all():
-        # A rank of 0.7 counts as 0.7 of a yes and 0.3 of a no.
-        weights = np.concatenate([y, 1 - y])
-        x, y = np.concatenate([x, x]), np.repeat([1, 0], len(y))
-    regression, tried = LogisticRegression(max_iter=300, warm_start=True), []
-    for inverse_penalty in _INVERSE_PENALTIES:
-        with warnings.catch_warnings():
-            # Validation judges the weights wherever the solver stopped.
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            regression.set_params(C=inverse_penalty).fit(x, y, weights)
-        loss = cross_entropy(held_y, regression.predict_proba(held_x)[:, 1]).sum()
-        tried.append((loss, regression.coef_[0].copy(), regression.intercept_[0]))
-    return min(tried, key=lambda found: found[0])[1:]

@@ -9,9 +9,15 @@ from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.runs import settings
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_record import resumed_settings
-from keras_caps.settings import PHENOTYPING, PRESETS_WITHOUT_SKIP
-
-NETWORK = tuple(setting.name for setting in PHENOTYPING.network)
+from keras_caps.settings import (
+    AVERAGE,
+    HAND_OVER,
+    NETWORK,
+    PHENOTYPING,
+    PRESETS_WITHOUT_SKIP,
+    SMALL_COHORT,
+    SMALL_COHORT_STAYS,
+)
 
 
 class Setup(NamedTuple):
@@ -35,13 +41,16 @@ def set_up(
     given: Mapping[str, Any],
     out: str | os.PathLike[str],
     overwrite: bool,
+    hand_over: str | None,
     variants: Sequence[Mapping[str, Any]] = ({},),
 ) -> Setup:
     resumed = resumed_settings(out, overwrite=overwrite)
     chosen = settings.choose(PHENOTYPING, given, resumed, variants)
+    hand_over = model_to_hand_over(cohort, chosen["model"], hand_over, resumed)
     if not resumed:
         cohort.check_learnable()
-        chosen |= complete({"steps": cohort.steps, **given} if cohort.steps else given)
+        span = {"steps": cohort.steps} if cohort.steps else {}
+        chosen |= complete({"preset": usual_preset(cohort, hand_over), **span, **given})
     _check_primary_weight(cohort, given)
     reading = resumed.get("reading", cohort.reading)
     cohort = cohort.with_reading(reading)
@@ -50,8 +59,27 @@ def set_up(
         "reading": reading,
         **chosen,
         "recalibrated": resumed.get("recalibrated", True),
+        "hand_over": hand_over,
     }
     return Setup(cohort, chosen, recorded, resumed)
+
+
+def model_to_hand_over(
+    cohort: Cohort, model: str, given: str | None, resumed: Mapping[str, Any]
+) -> str:
+    """By default the average for a user's own tables, and the network for the rest."""
+    if given not in (None, *HAND_OVER):
+        raise InputError(
+            f"`hand_over` must be one of {HAND_OVER}. Received: hand_over={given!r}"
+        )
+    is_averaged = "variables" in cohort.source and model != "logistic"
+    return given or resumed.get("hand_over", AVERAGE if is_averaged else NETWORK)
+
+
+def usual_preset(cohort: Cohort, hand_over: str) -> str | None:
+    """The preset of a new run that names none."""
+    is_small = len(cohort.train.labels) < SMALL_COHORT_STAYS
+    return SMALL_COHORT if is_small and hand_over == AVERAGE else None
 
 
 def complete(given: Mapping[str, Any]) -> dict[str, Any]:

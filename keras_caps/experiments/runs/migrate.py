@@ -16,6 +16,7 @@ FORMAT = 2
 _DEFAULTS_OF_FORMAT_1 = {
     "as_published": True,
     "folds": None,
+    "hand_over": "network",
     "reading": 1,
     "recalibrated": False,
     "routings": None,

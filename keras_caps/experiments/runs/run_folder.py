@@ -217,11 +217,12 @@ class RunFolder:
         target = self.claim(name)
         scratch = partial_path(target)
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
+        scratch.mkdir(FOLDER_MODE)
         try:
             yield scratch
-            target.mkdir(exist_ok=True)
+            target.mkdir(FOLDER_MODE, exist_ok=True)
             for path in sorted(scratch.iterdir()):
+                path.chmod(_FILE_MODE)
                 shutil.move(path, self.claim(f"{name}/{path.name}"))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -239,7 +240,9 @@ class RunFolder:
 
     def writing(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """Gives a path to write to, which becomes the file `name` once it is whole."""
-        return atomic(self.claim(name))
+        path = self.claim(name)
+        path.parent.mkdir(FOLDER_MODE, exist_ok=True)
+        return atomic(path)
 
     def write_json(self, name: str, value: Any) -> None:
         _write_json(self.claim(name), value)

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.data import splitting
+from keras_caps.experiments.clinical.data.own_tables import WHOLE_STAYS
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
-from keras_caps.experiments.clinical.report.sample import Sample
+from keras_caps.experiments.clinical.report.sample import Sample, are_many
+from keras_caps.models.pooled_quantiles import pooled_quantile
 
-FEW = f"under {SMALLEST_GROUP}"
+FEW, NOT_SHOWN = f"under {SMALLEST_GROUP}", "not shown"
 # In standard deviations. A shift must also pass three standard errors.
 NOTABLE_SHIFT = 0.25
 
@@ -22,8 +24,45 @@ def cutoff(source: Mapping[str, Any]) -> str:
         limits.append(f"the first {window:g} hours")
     if limits:
         return f"It sees no event of a stay from after {' or '.join(limits)}."
-    uncut = "No window or prediction time was set, so it may read up to a stay's end."
-    return uncut if "variables" in source else ""
+    return ""
+
+
+def leak_warnings(source: Mapping[str, Any]) -> list[str]:
+    """Says that whole stays were read, if `source` keeps no later event out."""
+    is_cut = source.get("prediction_time") or source.get("window")
+    return [WHOLE_STAYS] if "variables" in source and not is_cut else []
+
+
+def count(patients: np.ndarray) -> str:
+    """The number of some stays, given their `patients`, unless those are few."""
+    return f"{len(patients):,}" if not len(patients) or are_many(patients) else FEW
+
+
+def flow(sample: Sample) -> pd.DataFrame:
+    """How many stays there were, how many each rule left out, and what else it did."""
+    of_stays = {k: n for k, n in sample.account.items() if k.startswith("Stays")}
+    hidden = sum(n < SMALLEST_GROUP for n in [*of_stays.values(), len(sample.labels)])
+    shown = sum(
+        n for n in [*of_stays.values(), len(sample.labels)] if n >= SMALLEST_GROUP
+    )
+    # An exact total would give away the counts that are hidden.
+    total = f"{shown + hidden:,}" + f" to {shown + hidden * (SMALLEST_GROUP - 1):,}" * (
+        hidden > 0
+    )
+
+    def left_out(counts: Mapping[str, int]) -> list[tuple[str, str]]:
+        return [
+            (
+                f"Left out: {cause[0].lower()}{cause[1:]}",
+                f"{n:,}" if n >= SMALLEST_GROUP else FEW,
+            )
+            for cause, n in counts.items()
+        ]
+
+    others = {k: n for k, n in sample.account.items() if k not in of_stays}
+    rows = [("Stays in the data", total), *left_out(of_stays)]
+    rows += [("Stays in the cohort", count(sample.patients)), *left_out(others)]
+    return pd.DataFrame(rows, columns=["Step", "Number"])
 
 
 def characteristics(sample: Sample) -> pd.DataFrame:
@@ -32,13 +71,18 @@ def characteristics(sample: Sample) -> pd.DataFrame:
     if "split" in sample.stays:
         which = sample.stays["split"].to_numpy(object)
         parts |= {split.capitalize(): which == split for split in splitting.SPLITS}
-    rows = [["Stays", *(f"{part.sum():,}" for part in parts.values())]]
+    patients = sample.patients
+    rows = [["Stays", *(count(patients[part]) for part in parts.values())]]
     if "patient" in sample.stays:
-        patients = sample.stays["patient"]
-        rows += [["Patients", *(f"{patients[p].nunique():,}" for p in parts.values())]]
+        rows += [["Patients", *(count(np.unique(patients[p])) for p in parts.values())]]
     for name, values in _facts(sample):
-        show = _count if values.dtype == bool else _quartiles
-        rows.append([name, *(show(values[part]) for part in parts.values())])
+        show = _count_and_share if values.dtype == bool else _quartiles
+        cells = [show(values[part], patients[part]) for part in parts.values()]
+        rows.append([name, *cells])
+    for row in rows:
+        # The other splits' counts would give away one that is hidden.
+        if any(FEW in cell for cell in row[2:]):
+            row[2:] = [NOT_SHOWN] * len(row[2:])
     return pd.DataFrame(rows, columns=["Characteristic", *parts])
 
 
@@ -57,15 +101,27 @@ def _facts(sample: Sample) -> Iterator[tuple[str, np.ndarray]]:
     yield from unknown.items()
 
 
-def _count(members: np.ndarray) -> str:
-    count = members.sum()
-    return FEW if 0 < count < SMALLEST_GROUP else f"{count:,} ({members.mean():.1%})"
+def _count_and_share(members: np.ndarray, patients: np.ndarray) -> str:
+    if count(patients[members]) == FEW:
+        return FEW
+    if count(patients[~members]) == FEW:
+        return f"all but {FEW}"
+    return f"{members.sum():,} ({members.mean():.1%})"
 
 
-def _quartiles(values: np.ndarray) -> str:
-    if len(values := values[~np.isnan(values)]) < SMALLEST_GROUP:
-        return "too few"
-    return "{} ({} to {})".format(*map(number, np.percentile(values, [50, 25, 75])))
+def _median_and_quartiles(values: np.ndarray, patients: np.ndarray) -> list[float]:
+    """Each is a mean over a group, since an exact quantile is one patient's value."""
+    known = ~np.isnan(values)
+    return [
+        pooled_quantile(values[known], patients[known], p) for p in (0.5, 0.25, 0.75)
+    ]
+
+
+def _quartiles(values: np.ndarray, patients: np.ndarray) -> str:
+    found = _median_and_quartiles(values, patients)
+    return (
+        "too few" if np.isnan(found[0]) else "{} ({} to {})".format(*map(number, found))
+    )
 
 
 def number(value: float) -> str:
@@ -76,19 +132,30 @@ def number(value: float) -> str:
 
 def variables(sample: Sample, means: np.ndarray) -> pd.DataFrame:
     """How many stays lack each variable, and the quartiles of the others' means."""
-    found = pd.DataFrame(means, columns=list(sample.continuous))
-    quartiles = found.quantile([0.5, 0.25, 0.75]).T
-    quartiles.columns = ["median", "lower_quartile", "upper_quartile"]
-    quartiles[_is_category(sample)] = np.nan
-    table = quartiles.assign(missing=found.isna().mean())[["missing", *quartiles]]
-    return table[found.count() >= SMALLEST_GROUP].reset_index(names="variable")
+    rows, patients = [], sample.patients
+    columns = zip(sample.continuous, means.T, _is_category(sample), strict=True)
+    for name, values, is_category in columns:
+        is_missing = np.isnan(values)
+        if are_many(patients[~is_missing]):
+            missing = (
+                np.nan if count(patients[is_missing]) == FEW else is_missing.mean()
+            )
+            found = (
+                [np.nan] * 3 if is_category else _median_and_quartiles(values, patients)
+            )
+            rows.append((name, missing, *found))
+    names = ["variable", "missing", "median", "lower_quartile", "upper_quartile"]
+    return pd.DataFrame(rows, columns=names)
 
 
-def shifts(sample: Sample, here: pd.DataFrame, before: pd.DataFrame) -> pd.DataFrame:
-    """Compares two profiles, with the largest shift first."""
+def shifts(
+    sample: Sample, means: np.ndarray, here: pd.DataFrame, before: pd.DataFrame
+) -> pd.DataFrame:
+    """Compares the profile of the stays' `means` with an earlier one, largest first."""
     stays = len(sample.labels)
     having = (here["measured"] * stays).round()
-    has_values = (having >= SMALLEST_GROUP) & ~_is_category(sample)
+    is_common = np.array([are_many(sample.patients[np.isfinite(x)]) for x in means.T])
+    has_values, is_shown = is_common & ~_is_category(sample), is_common | (having == 0)
     spread = np.sqrt((here["spread"] ** 2 + before["spread"] ** 2) / 2)
     # The floor is for a variable that is constant in both.
     of_values = ((here["score"] - before["score"]) / spread.clip(0.05)).where(
@@ -100,17 +167,18 @@ def shifts(sample: Sample, here: pd.DataFrame, before: pd.DataFrame) -> pd.DataF
         {
             "variable": list(sample.continuous),
             "measured_in_training": before["measured"],
-            "measured": here["measured"].where(~having.between(1, SMALLEST_GROUP - 1)),
+            "measured": here["measured"].where(is_shown),
             "median_in_training": before["median"].where(has_values),
             "median": here["median"].where(has_values),
             "shift_in_values": of_values,
-            "shift_in_measuring": of_presence,
+            "shift_in_measuring": of_presence.where(is_shown),
         }
     )
     table["has_shifted"] = False
-    for shift, count in (of_values, having.clip(1)), (of_presence, stays):
-        table["has_shifted"] |= shift.abs() > np.maximum(NOTABLE_SHIFT, 3 / count**0.5)
-    table = table[table["has_shifted"] | (having >= SMALLEST_GROUP)]
+    for shift, number_of_stays in (of_values, having.clip(1)), (of_presence, stays):
+        least = np.maximum(NOTABLE_SHIFT, 3 / number_of_stays**0.5)
+        table["has_shifted"] |= shift.abs() > least
+    table = table[table["has_shifted"] | is_common]
     size = np.fmax(of_values.abs(), of_presence.abs())[table.index]
     return table.loc[size.sort_values(ascending=False, kind="stable").index]
 

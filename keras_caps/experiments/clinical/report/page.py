@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from keras_caps.experiments.clinical.data.own_tables import WHOLE_STAYS
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
 from keras_caps.experiments.clinical.report import description, figures, markup
 from keras_caps.experiments.clinical.report.assessment import Assessment
@@ -19,9 +20,9 @@ from keras_caps.experiments.runs.run_folder import RunFolder, versions
 REPORT = "report.html"
 _ASSESSED = (
     "performance", "calibration_bins", "decision_curve", "at_threshold",
-    "subgroup_scores",
+    "subgroup_scores", "existing_scores",
 )  # fmt: skip
-_DESCRIBED = ("cohort", "variables")
+_DESCRIBED = ("cohort", "flow", "variables")
 OUTPUTS = (
     REPORT,
     *(f"{name}.csv" for name in (*_DESCRIBED, *_ASSESSED)),
@@ -61,7 +62,7 @@ def write_report(
     shifts: pd.DataFrame | None = None,
     further: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Returns what `metrics.json` gains: the intervals, by model, label and score.
+    """Returns what `metrics.json` gains: the intervals, and the existing scores.
 
     Args:
         folder: Where to write.
@@ -74,10 +75,17 @@ def write_report(
     """
     sample = assessment.sample
     tables = {name: getattr(assessment, name)() for name in _ASSESSED}
+    gained = _for_metrics(tables)
+    estimates = tables["performance"].select_dtypes("floating").columns
+    is_hidden = tables["performance"]["label"].isin(assessment.too_few())
+    tables["performance"].loc[is_hidden, estimates] = np.nan
+    tables["flow"] = description.flow(sample)
     tables["cohort"] = description.characteristics(sample)
     tables["variables"] = description.variables(sample, means)
     if shifts is not None:
         tables["shifts"] = shifts
+    if tables["existing_scores"].empty:
+        del tables["existing_scores"]
     for name, found in tables.items():
         with folder.writing(f"{name}.csv") as path:
             write_csv(found, path)
@@ -100,6 +108,7 @@ def write_report(
         *map(text, method),
         *_cohort(sample, tables),
         *_scores(assessment, tables),
+        *_existing_scores(tables),
         *_calibration(assessment, tables, images),
         *_decisions(assessment, tables, images),
         *_subgroups(assessment, tables),
@@ -114,18 +123,25 @@ def write_report(
     ]
     with folder.writing(REPORT) as path:
         path.write_text(markup.document(f"Report on {sample.name}", parts), "utf-8")
+    return gained
 
+
+def _for_metrics(tables: Tables) -> dict[str, Any]:
     intervals: dict[str, Any] = {}
     for row in tables["performance"].itertuples():
         of_label = intervals.setdefault(row.model, {}).setdefault(row.label, {})
         of_label[row.metric] = {"value": row.value, "low": row.low, "high": row.high}
-    return {"intervals": intervals}
+    existing = tables["existing_scores"].to_dict("records")
+    return {"intervals": intervals} | (
+        {"existing_scores": existing} if existing else {}
+    )
 
 
 def _cautions(assessment: Assessment) -> Iterator[str]:
     sample, kinds = assessment.sample, assessment.kinds
     if sample.simulated:
         yield SIMULATED
+    yield from description.leak_warnings(sample.source)
     sides = [(assessment.labels == answer).sum(axis=0) for answer in (0, 1)]
     cases = np.where(kinds.is_number, assessment.known.sum(axis=0), np.minimum(*sides))
     if few := [kinds.names[i] for i in sample.columns if cases[i] < _FEW_CASES]:
@@ -138,19 +154,18 @@ def _cautions(assessment: Assessment) -> Iterator[str]:
 
 def _cohort(sample: Sample, tables: Tables) -> Iterator[str]:
     yield text("Who is in the cohort", "h2")
-    yield text(
-        "Counts of stays with their share, or medians with their quartiles. A subgroup "
-        f"of fewer than {SMALLEST_GROUP} stays is not shown."
-    )
-    yield table(tables["cohort"])
-    yield text("What was left out", "h3")
-    if sample.account:
-        counts = [(cause, f"{count:,}") for cause, count in sample.account.items()]
-        yield table(pd.DataFrame(counts, columns=["Left out", "Number"]))
-    elif "dataset" in sample.source:
+    if "dataset" in sample.source:
         yield text("The dataset's own rules chose the stays: see keras-caps prepare.")
     else:
-        yield text("No stay and no event.")
+        yield table(tables["flow"])
+    yield from (text(note) for note in sample.notes if note != WHOLE_STAYS)
+    yield text("Characteristics", "h3")
+    yield text(
+        "Counts of stays with their share, or medians with their quartiles. Nothing "
+        f"here describes fewer than {SMALLEST_GROUP} patients: a row is not divided by "
+        "split if that would give a smaller count away."
+    )
+    yield table(tables["cohort"])
 
 
 def _cells(rows: pd.DataFrame, sign: str = "") -> pd.DataFrame:
@@ -166,11 +181,8 @@ def _cells(rows: pd.DataFrame, sign: str = "") -> pd.DataFrame:
 
 
 def _shown(assessment: Assessment, rows: pd.DataFrame, sign: str = "") -> str:
-    names, rows = assessment.kinds.names, _cells(rows, sign)
-    few = [name for i, name in enumerate(names) if not assessment.has_enough(i)]
-    rows.loc[rows["label"].isin(few), "cell"] = "too few cases"
-    if len(assessment.rows) < SMALLEST_GROUP:
-        rows["cell"] = "too few cases"
+    rows = _cells(rows, sign)
+    rows.loc[rows["label"].isin(assessment.too_few()), "cell"] = "too few cases"
     return table(markup.grid(rows, ["label", "score"], "model"), keys=2)
 
 
@@ -180,10 +192,10 @@ def _scores(assessment: Assessment, tables: Tables) -> Iterator[str]:
     unit = "patients" if "patient" in assessment.sample.stays else "stays"
     yield text("Scores", "h2")
     yield text(
-        f"On {len(assessment.rows):,} stays. In brackets is the 95% percentile "
-        f"interval from {assessment.resamples:,} bootstrap samples of the {unit}. It "
-        "does not cover the luck of training, and is not corrected for multiple "
-        "comparisons. For the Brier score and the errors, lower is better."
+        f"On {description.count(assessment.patients)} stays. In brackets is the 95% "
+        f"percentile interval from {assessment.resamples:,} bootstrap samples of the "
+        f"{unit}. It does not cover the randomness of training, and is not corrected "
+        "for multiple comparisons. For the Brier score and the errors, lower is better."
         + " The data names no patients, so stays are taken as independent."
         * (unit == "stays")
     )
@@ -193,9 +205,33 @@ def _scores(assessment: Assessment, tables: Tables) -> Iterator[str]:
     if not leads.empty:
         yield text(f"{assessment.model.capitalize()}, less each other model", "h3")
         yield text("The intervals are paired. One that holds 0 shows no difference.")
-        columns = {"value": "lead", "low": "lead_low", "high": "lead_high"}
-        leads = leads.assign(**{new: leads[old] for new, old in columns.items()})
-        yield _shown(assessment, leads, "+")
+        yield _shown(assessment, _leads(leads), "+")
+
+
+def _existing_scores(tables: Tables) -> Iterator[str]:
+    if (found := tables.get("existing_scores")) is None:
+        return
+    yield text("Against existing scores", "h2")
+    for name, rows in found.groupby("score", sort=False):
+        first = rows.iloc[0]
+        yield text(f"{name}, for {first['label']}", "h3")
+        if np.isnan(first["value"]):
+            yield text("Too few of the stays that have it are cases, or are not.")
+            continue
+        yield text(
+            f"On the {first['stays']:,.0f} scored stays that have it. The intervals of "
+            "the leads are paired, and one that holds 0 shows no difference."
+        )
+        leads = _cells(_leads(rows), "+")["cell"].where(rows["lead"].notna(), "")
+        shown = {
+            "Model": rows["model"],
+            _METRICS[first["metric"]]: _cells(rows)["cell"],
+        }
+        yield table(pd.DataFrame(shown | {f"Lead over {name}": leads}))
+
+
+def _leads(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(value=rows["lead"], low=rows["lead_low"], high=rows["lead_high"])
 
 
 def _too_few() -> str:
@@ -227,7 +263,8 @@ def _decisions(
     if not assessment.kinds.risks:
         return
     yield text("Acting on a risk", "h2")
-    if (found := tables["at_threshold"]).empty:
+    found = tables["at_threshold"]
+    if found.empty and "decision_curve" not in images:
         yield _too_few()
         return
     if "decision_curve" in images:
@@ -239,13 +276,12 @@ def _decisions(
         )
         yield markup.image(images["decision_curve"], "Net benefit by threshold")
     yield text("At the threshold", "h3")
+    if found.empty:
+        yield text("The model holds no threshold. Give one with --threshold.")
+        return
     yield text(
-        "A stay is flagged if its risk reaches the threshold"
-        + (
-            "."
-            if assessment.threshold
-            else ". None was chosen (--threshold), so it is the label's frequency."
-        )
+        "A stay is flagged if its risk reaches the threshold. Unless one was chosen "
+        "(--threshold), that is the label's frequency where the model was trained."
     )
     found = _cells(found)
     found["label"] += found["threshold"].map(", from {:g}".format)
@@ -256,7 +292,7 @@ def _decisions(
 def _subgroups(assessment: Assessment, tables: Tables) -> Iterator[str]:
     yield text("Subgroups", "h2")
     if (found := tables["subgroup_scores"]).empty:
-        yield text(f"The data gives no subgroup of {SMALLEST_GROUP} scored stays.")
+        yield text(f"The data gives no subgroup of {SMALLEST_GROUP} scored patients.")
         return
     yield text(
         f"The scores are those of {assessment.model}. A subgroup gets none unless "
@@ -315,12 +351,15 @@ def _missing(sample: Sample, tables: Tables) -> Iterator[str]:
     yield text(
         "The share of all stays in which the model finds no value of a variable, or "
         "not that category; and the median and quartiles of the other stays' means."
-        + f" Fewer than {SMALLEST_GROUP} stays have each of {rare:,} more."
+        + f" Fewer than {SMALLEST_GROUP} patients have each of {rare:,} more."
         * (rare > 0)
     )
     quartiles = [
         "" if np.isnan(row[0]) else "{} ({} to {})".format(*map(number, row))
         for row in found.iloc[:, 2:].to_numpy(float)
     ]
-    shown = {"Variable": found["variable"], "Without it": found["missing"].map(_share)}
+    missing = [
+        _share(share) or f"{description.FEW} patients" for share in found["missing"]
+    ]
+    shown = {"Variable": found["variable"], "Without it": missing}
     yield table(pd.DataFrame(shown).assign(Values=quartiles))

@@ -7,18 +7,49 @@ from scipy import special, stats
 
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.report import bootstrap
+from keras_caps.experiments.clinical.report.sample import are_many
 from keras_caps.experiments.clinical.report.scores import summary
+from keras_caps.models.recalibration import fit_lines, logits_of
 
 RATIO = "predicted_over_observed"
-# A count of 100 has a standard error of a tenth. Fewer say too little of a frequency.
+# A count of 100 has a standard error of 10%. Fewer cases give too rough a frequency.
 _ENOUGH_CASES = 100
 _SAME_FREQUENCY_LEVEL = 0.01
 
 
+def calibration_lines(
+    scores: np.ndarray, train: np.ndarray, held: np.ndarray, kinds: LabelKinds
+) -> np.ndarray:
+    """The lines that recalibrate a model's `scores` of the validation stays.
+
+    `train` and `held` are the labels of the training and the validation stays.
+    """
+    train, held = kinds.without_numbers(train), kinds.without_numbers(held)
+    return fit_lines(scores, held, rare_frequencies(train, held))
+
+
+def default_thresholds(
+    train: np.ndarray, held: np.ndarray, kinds: LabelKinds, patients: np.ndarray
+) -> dict[str, float]:
+    """Each risk's frequency, as `calibration_lines` takes it, to two digits.
+
+    `patients` are those of `train` and then of `held`. A label that few of them have,
+    or few lack, gets no threshold.
+    """
+    both, rare = np.concatenate([train, held]), rare_frequencies(train, held)
+    thresholds = {}
+    for i in kinds.risks:
+        if all(are_many(patients[both[:, i] == answer]) for answer in (0, 1)):
+            has_both = {0, 1} <= {*held[:, i]} and np.isnan(rare[i])
+            answers = (held if has_both else both)[:, i]
+            frequency = float(f"{answers[answers >= 0].mean():.2g}")
+            thresholds[kinds.names[i]] = min(frequency, 0.99)
+    return thresholds
+
+
 def along(lines: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """What recalibration by `fit_lines` makes of `scores`."""
-    logits = special.logit(scores.astype(float).clip(1e-7, 1 - 1e-7))
-    return special.expit(lines[0] * logits + lines[1])
+    return special.expit(lines[0] * logits_of(scores) + lines[1])
 
 
 def summary_with_ratios(

@@ -1,6 +1,7 @@
 """All the stays that a report is about, and the subgroups among them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -10,7 +11,10 @@ import pandas as pd
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
 from keras_caps.experiments.clinical.data.label_kinds import LabelKinds
 from keras_caps.experiments.clinical.data.label_tables import SUBGROUP
-from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
+from keras_caps.experiments.clinical.data.splitting import (
+    SMALLEST_GROUP,
+    patient_numbers,
+)
 from keras_caps.experiments.clinical.data.windows import joined, last_windows
 
 SIMULATED = "These stays are simulated: the scores say nothing about real patients."
@@ -24,9 +28,24 @@ _AGE_BANDS = {
 }
 
 
+def are_many(patients: np.ndarray) -> bool:
+    """Whether the stays of these `patients` are enough for a figure to be shared."""
+    # The first few usually settle it, which spares sorting them all.
+    parts = patients[: 4 * SMALLEST_GROUP], patients
+    return any(len(np.unique(part)) >= SMALLEST_GROUP for part in parts)
+
+
+def equal_bins(patients: np.ndarray, most: int) -> int:
+    """Into how many equal runs sorted stays divide, if each needs many `patients`."""
+    counts = range(most, 0, -1)
+    return next(
+        (n for n in counts if all(map(are_many, np.array_split(patients, n)))), 0
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """The fields are as a `Cohort` has them, but in one piece."""
+    """The fields are those of a `Cohort`, with its three splits joined."""
 
     name: str
     simulated: bool
@@ -39,6 +58,7 @@ class Sample:
     source: Mapping[str, Any]
     account: Mapping[str, int]
     primary_label: str | None
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, cohort: Cohort) -> Self:
@@ -46,6 +66,11 @@ class Sample:
         pooled: Any = {"series": joined(series), "labels": np.concatenate(labels)}
         names = {field.name for field in dataclasses.fields(cls)} - pooled.keys()
         return cls(**pooled, **{name: getattr(cohort, name) for name in names})
+
+    @functools.cached_property
+    def patients(self) -> np.ndarray:
+        """The number of each stay's patient."""
+        return patient_numbers(self.stays)
 
     @property
     def columns(self) -> list[int]:
@@ -88,4 +113,4 @@ class Sample:
                 for value in sorted(cells.dropna().unique()):
                     name = f"{column.removeprefix(SUBGROUP)}={value}"
                     groups[name] = cells.isin([value]).to_numpy()
-        return {name: g for name, g in groups.items() if g.sum() >= SMALLEST_GROUP}
+        return {name: g for name, g in groups.items() if are_many(self.patients[g])}

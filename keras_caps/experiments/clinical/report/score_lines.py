@@ -13,6 +13,7 @@ _SHOWN = {
     "accuracy": "accuracy",
     "mae": "mean abs. error",
 }
+_SHOWN_BESIDE = {"auroc": "AUROC", "spearman": "rank correlation"}
 
 
 def of_run(metrics: Mapping[str, Any]) -> list[str]:
@@ -75,11 +76,23 @@ def of_intervals(metrics: Mapping[str, Any]) -> list[str]:
         for model, cells in rows.items():
             shown = "".join(f"  {cell:<23}" for cell in cells)
             lines.append(f"  {model:<{width}}{shown}".rstrip())
+    for row in metrics.get("existing_scores", ()):
+        if row["lead"] is None:
+            score = f"{row['model']} for {row['label']}"
+            lines.append(f"{score}: {_SHOWN_BESIDE[row['metric']]} {_cell(row)}")
+        else:
+            lead = {
+                "value": row["lead"],
+                "low": row["lead_low"],
+                "high": row["lead_high"],
+            }
+            lines.append(f"  {row['model']:<{width}}  leads it by {_cell(lead, '+')}")
     lines.append("In brackets are 95% intervals.")
     return lines + [SIMULATED] * metrics["data"]["simulated"]
 
 
-def _cell(estimate: Mapping[str, Any]) -> str:
-    if None in estimate.values():
+def _cell(estimate: Mapping[str, Any], sign: str = "") -> str:
+    figures = [estimate[name] for name in ("value", "low", "high")]
+    if None in figures:
         return "undefined"
-    return "{value:.3f} ({low:.3f}, {high:.3f})".format(**estimate)
+    return "{} ({}, {})".format(*(format(x, f"{sign}.3f") for x in figures))

@@ -19,6 +19,12 @@ def label_frequencies(train_labels: np.ndarray, stays: int) -> np.ndarray:
     return np.tile(train_labels.clip(0).sum(axis=0, dtype=float) / known, (stays, 1))
 
 
+def cross_entropy(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each label's cross-entropy, clipped as in Keras; 0 where it is unknown."""
+    yes, no = (-np.log(np.clip(p.astype(float), 1e-7, 1)) for p in (scores, 1 - scores))
+    return (labels * yes + (1 - labels) * no) * (labels >= 0)
+
+
 def metrics_of(
     labels: np.ndarray, scores: np.ndarray, counts: np.ndarray
 ) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import pandas as pd
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP, patients_in
 from keras_caps.experiments.clinical.data.windows import last_windows
-from keras_caps.experiments.clinical.phenotyping_fit import cross_entropy, label_weights
+from keras_caps.experiments.clinical.phenotyping_fit import label_weights
 from keras_caps.experiments.clinical.report import bootstrap, scores
+from keras_caps.experiments.clinical.report.assessment import Assessment
 from keras_caps.experiments.clinical.report.risks import predicted_over_observed
-from keras_caps.experiments.clinical.report.sample import Sample
+from keras_caps.experiments.clinical.report.sample import Sample, are_many, equal_bins
 from keras_caps.experiments.clinical.study import pose_analysis
 from keras_caps.experiments.clinical.study.runs import Run
 from keras_caps.experiments.runs.errors import InputError
@@ -26,6 +27,8 @@ TABLES = (
     "calibration", "pose_shares", "pose_correlations",
 )  # fmt: skip
 _INTERVAL = ["value", "low", "high"]
+UNTESTED = "not tested"
+_TOO_FEW = f"The test split has fewer than {SMALLEST_GROUP} patients."
 
 
 def check_labels(cohort: Cohort) -> None:
@@ -95,10 +98,30 @@ class Analysis:
         }
         self._poses = self._correlate_poses()
 
+    def without_small_groups(
+        self, tables: Mapping[str, pd.DataFrame]
+    ) -> dict[str, pd.DataFrame]:
+        """The tables, without the scores of a label that few test patients have."""
+        rows = np.flatnonzero(self.cohort.stays["split"] == "test")
+        test = Assessment(Sample.of(self.cohort), rows, {"": self._labels}, resamples=0)
+        hidden, shown = test.too_few(), {}
+        for name, table in tables.items():
+            shown[name] = table = table.copy()
+            if "target" in table:
+                floats = table.select_dtypes("floating").columns
+                table.loc[table["target"].isin(hidden), floats] = np.nan
+        for target in hidden & {*headline_targets(self.cohort)}:
+            shown["runs"][f"AUROC, {target}"] = np.nan
+        shown["reliability"] = shown["reliability"].dropna()
+        if scores.MICRO in hidden:
+            shown["curves"] = shown["curves"][:0]
+            shown["verdicts"][["verdict", "evidence"]] = UNTESTED, _TOO_FEW
+        return shown
+
     def _loss(
         self, labels: np.ndarray, predicted: np.ndarray, counts: np.ndarray
     ) -> np.ndarray:
-        costs = (cross_entropy(labels, predicted) * self._weights).mean(axis=1)
+        costs = (scores.cross_entropy(labels, predicted) * self._weights).mean(axis=1)
         return costs @ counts / len(labels)
 
     def early_loss(self, arm: str, epochs: int) -> np.ndarray:
@@ -231,14 +254,16 @@ class Analysis:
         ):
             labels = self._labels[:, column]
             known = labels >= 0
+            patients = self._patients[np.nonzero(known)[0]]
             stays = known.reshape(len(known), -1).any(axis=1).sum()
+            found = [run.final[:, column][known] for run in runs]
+            orders = [risks.argsort(kind="stable") for risks in found]
             bins = min(10, stays // SMALLEST_GROUP)
-            if not bins:
+            if not (bins := min(equal_bins(patients[order], bins) for order in orders)):
                 continue
             by_seed = []
-            for run in runs:
-                pairs = np.stack([run.final[:, column][known], labels[known]], 1)
-                parts = np.array_split(pairs[pairs[:, 0].argsort(kind="stable")], bins)
+            for risks, order in zip(found, orders, strict=True):
+                parts = np.array_split(np.stack([risks, labels[known]], 1)[order], bins)
                 by_seed.append([(*part.mean(axis=0), len(part)) for part in parts])
             rows += [(arm, target, *row) for row in np.mean(by_seed, axis=0)]
         columns = ["model", "target", "predicted", "observed", "cases"]
@@ -272,11 +297,12 @@ class Analysis:
 
     def _correlate_poses(self) -> dict[tuple[str, int], tuple[np.ndarray, np.ndarray]]:
         measured = list(self.cohort.continuous.values())
-        if not measured or len(self._labels) < SMALLEST_GROUP:
+        if not measured or not are_many(self._patients):
             return {}
         windows = last_windows(self.cohort.test.series, self._steps)
         features = pose_analysis.observed_features(windows, measured)
-        found = {}
+        is_common = [are_many(self._patients[np.isfinite(x)]) for x in features.T]
+        features, found = np.where(is_common, features, np.nan), {}
         for run in self.trained["spectral"]:
             if run.poses:
                 shuffled = np.random.default_rng(run.seed).permutation(

@@ -10,9 +10,13 @@ from typing import Any
 
 import pandas as pd
 
+from keras_caps.experiments.clinical import comparison, patient_rows
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.clinical.encoded_cohort import EncodedCohort
-from keras_caps.experiments.clinical.held_out import report_test_split
+from keras_caps.experiments.clinical.held_out import (
+    report_test_split,
+    write_test_predictions,
+)
 from keras_caps.experiments.clinical.phenotyping_settings import (
     complete,
     preset_without_skip,
@@ -37,6 +41,7 @@ from keras_caps.settings import (
     BASELINES,
     DEFAULT_STUDY_MODELS,
     HARD_CASES,
+    NETWORK,
     PHENOTYPING,
     STUDY_MODELS,
 )
@@ -105,7 +110,9 @@ def study_phenotyping(
         models.remove("spread")  # It compares labels with one another.
     rates = sorted(set(sweep_rates))
     variants = [STUDY_MODELS[arm] for arm in models]
-    cohort, base, recorded, _ = set_up(cohort, settings, out, overwrite, variants)
+    cohort, base, recorded, _ = set_up(
+        cohort, settings, out, overwrite, NETWORK, variants
+    )
     hard_range = range(base["seed"], base["seed"] + min(seeds, hard_seeds))
     hard.check(cohort, hard_cases, hard_range)
     cases = [case for case in HARD_CASES if case in hard_cases]
@@ -151,8 +158,11 @@ def study_phenotyping(
         overwrite=overwrite,
         defaults=PHENOTYPING.defaults(),
     ) as folder:
+        patient_rows.write_unless_empty(
+            folder, patient_rows.LEFT_OUT_VARIABLES, cohort.dropped_variables
+        )
         study = Study(folder, verbose=verbose)
-        data = EncodedCohort(cohort, base["steps"])
+        data = EncodedCohort(cohort, base["steps"], threshold)
         runs: dict[str, list[Run]] = {}
         sweep: dict[tuple[str, float], list[Run]] = {}
         for number, (arm, rate, chosen) in enumerate(plan, start=1):
@@ -172,7 +182,7 @@ def study_phenotyping(
             else:
                 sweep.setdefault((arm, rate), []).append(run)
         # This frees the encoded stays, whose memory the hard cases need.
-        data = EncodedCohort(cohort, data.steps) if cases else data
+        data = EncodedCohort(cohort, data.steps, threshold) if cases else data
         tried_hard = {
             case: _run_hard_case(cohort, case, models, base, hard_range, study, verbose)
             for case in cases
@@ -181,12 +191,18 @@ def study_phenotyping(
             print("\nResampling, and writing the report.", file=sys.stderr)
         analysis = Analysis(cohort, runs, sweep, base, resamples)
         hard_scores = hard.table(cohort, tried_hard, resamples)
+        fitted = comparison.Baselines.of(data)
+        like = data.network(base | {"model": "logistic"})
+        comparison.save_models(folder, fitted.models(like))
+        predictions = comparison.titled(
+            {"spectral": runs["spectral"][0].final}
+            | fitted.predictions(data.inputs("test")[1])
+        )
+        write_test_predictions(folder, cohort, predictions)
         report_test_split(
             folder,
             data,
-            "spectral",
-            runs["spectral"][0].final,
-            threshold,
+            predictions,
             resamples=resamples,
             note="It is the study's first seed. All seeds and models are compared at "
             "the end, under the paper's claims.",
@@ -257,6 +273,7 @@ def _write(
     tables["verdicts"] = verdicts(analysis, tables["pose_shares"], hard_scores)
     if not hard_scores.empty:
         tables["hard_cases"] = hard_scores
+    tables = analysis.without_small_groups(tables)
     for name, table in tables.items():
         with folder.writing(f"{name}.csv") as path:
             write_csv(table, path)

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import Cohort
-from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP
-from keras_caps.experiments.clinical.report import markup, scores
+from keras_caps.experiments.clinical.data.splitting import SMALLEST_GROUP, patients_in
+from keras_caps.experiments.clinical.report import description, markup, scores
 from keras_caps.experiments.clinical.study.analysis import headline_targets
 from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
 from keras_caps.models.summaries import SUMMARIES
@@ -63,9 +63,10 @@ def _opening(
     cohort: Cohort, tables: Tables, settings: Mapping[str, Any]
 ) -> Iterator[str]:
     stays = cohort.describe()["stays"]
+    shown = {name: description.count(patients_in(cohort.stays, name)) for name in stays}
     if stays["test"] < 200 or settings["seeds"] < 3:
         yield markup.warning(
-            f"With {stays['test']:,} test stays and {settings['seeds']} seed(s), this "
+            f"With {shown['test']} test stays and {settings['seeds']} seed(s), this "
             "study shows that the pipeline runs. Do not rely on its verdicts."
         )
     if diverged := tables["runs"]["diverged"].sum():
@@ -74,8 +75,8 @@ def _opening(
             "if it had none, as predicting the label frequencies."
         )
     yield markup.text(
-        f"{stays['train']:,} training, {stays['validation']:,} validation and "
-        f"{stays['test']:,} test stays, with {len(cohort.channel_names)} channels and "
+        f"{shown['train']} training, {shown['validation']} validation and "
+        f"{shown['test']} test stays, with {len(cohort.channel_names)} channels and "
         f"{len(cohort.label_names)} label(s). A figure is the mean over "
         f"{settings['seeds']} seed(s). In brackets is its 95% percentile interval from "
         f"{settings['resamples']:,} bootstrap samples, which resample the seeds too. "
@@ -258,14 +259,17 @@ def _poses(
 def _appendix(cohort: Cohort, tables: Tables) -> Iterator[str]:
     yield markup.text("Label by label", "h3")
     yield markup.text(
-        "A label with no positive or no negative test case is undefined, and the macro "
-        "average leaves it out. AUPRC is average precision."
+        f"A label is undefined unless {SMALLEST_GROUP} test patients have it and "
+        f"{SMALLEST_GROUP} do not. The macro average leaves out only the labels with "
+        "no positive or no negative case. AUPRC is average precision."
     )
+    patients = patients_in(cohort.stays, "test")
+    positives = [description.count(patients[y > 0]) for y in cohort.test.labels.T]
     each = tables["scores"][~tables["scores"]["target"].isin(scores.AVERAGES)]
     for metric in ("auroc", "auprc"):
         rows = each[each["metric"] == metric].rename(columns={"target": "label"})
         grid = _grid(rows, "label", "model", ".3f")
-        grid.insert(1, "Positives", (cohort.test.labels > 0).sum(axis=0))
+        grid.insert(1, "Positives", positives)
         yield markup.text(_METRICS[metric], "h4")
         yield markup.table(grid)
     yield markup.text("Runs", "h3")

@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 
 from keras_caps.experiments.clinical.report import bootstrap, scores
-from keras_caps.experiments.clinical.study.analysis import Analysis
+from keras_caps.experiments.clinical.study.analysis import UNTESTED, Analysis
 from keras_caps.experiments.clinical.study.hard_cases import COMBINATIONS, TENTH
 from keras_caps.experiments.clinical.study.pose_analysis import LEVEL
 
 HELD, FAILED, UNCLEAR = "held", "did not hold", "cannot be told apart"
-UNTESTED = "not tested"
 _EARLY_EPOCHS = 3
 _NOT_RUN = UNTESTED, "The study lacks the runs or the data for it."
 _RIVALS = {
