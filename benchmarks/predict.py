@@ -1,10 +1,10 @@
 """Times `keras-caps predict` on simulated tables of events, and takes its peak memory.
 
-    python benchmarks/predict.py [--events 5 50] [--parquet] [--shuffled] [--scratch X]
+    python benchmarks/predict.py [--events 5 50] [--parquet] [--shuffled] [--cohort]
 
 Each table is scored by the command, in a new process, with a spectral model of the
-default size. A table of one stay gives the cost of starting. Everything written is
-removed afterwards.
+default size. A table of 20 stays gives the cost of starting. `--cohort` times
+`Cohort.from_table` in place of the command. Everything written is removed afterwards.
 """
 
 import argparse
@@ -71,12 +71,27 @@ def apart(function: Any, *arguments: Any) -> None:
         pool.submit(function, *arguments).result()
 
 
-def score(run: Path, table: Path) -> tuple[float, float, int]:
-    """The command's wall seconds, CPU seconds and peak bytes."""
-    words = ["predict", run, table, "--out", table.with_name("out.csv"), "--overwrite"]
+def predict_words(run: Path, table: Path) -> list[Any]:
+    out = ["--out", table.with_name("out.csv"), "--overwrite"]
+    return ["-m", "keras_caps_cli", "predict", run, table, *out]
+
+
+def cohort_words(table: Path, count: int) -> list[Any]:
+    stays = -(-count // EVENTS_PER_STAY)
+    program = f"""
+import pandas as pd
+from keras_caps.experiments import Cohort
+labels = pd.DataFrame({{"id": range({stays})}}).eval("a = id % 2")
+Cohort.from_table({str(table)!r}, labels, window=48)
+"""
+    return ["-c", program]
+
+
+def measure(words: list[Any]) -> tuple[float, float, int]:
+    """The wall seconds, CPU seconds and peak bytes of Python with these arguments."""
     start = time.perf_counter()
     with tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-m", "keras_caps_cli", *map(str, words)]
+        command = [sys.executable, *map(str, words)]
         process = subprocess.Popen(command, stdout=log, stderr=log)
         _, status, used = os.wait4(process.pid, 0)
         if status:
@@ -93,20 +108,26 @@ def main() -> None:
     )
     parser.add_argument("--parquet", action="store_true", help="in place of CSV")
     parser.add_argument("--shuffled", action="store_true", help="mix the stays' rows")
+    parser.add_argument("--cohort", action="store_true", help="time from_table")
     parser.add_argument("--scratch", type=Path, help="where to write the tables")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=flags.scratch) as scratch:
         run = Path(scratch, "run")
         table = Path(scratch, "events.parquet" if flags.parquet else "events.csv")
-        apart(train, run)
+        if not flags.cohort:
+            apart(train, run)
         print(
             "| Events | File | Seconds | Beyond starting | CPU seconds | Peak memory |"
         )
         print("|---|---|---|---|---|---|")
         starting = None
-        for count in (EVENTS_PER_STAY, *(round(n * 1e6) for n in flags.events)):
+        for count in (20 * EVENTS_PER_STAY, *(round(n * 1e6) for n in flags.events)):
             apart(write, table, count, flags.shuffled)
-            seconds, cpu_seconds, peak = score(run, table)
+            seconds, cpu_seconds, peak = measure(
+                cohort_words(table, count)
+                if flags.cohort
+                else predict_words(run, table)
+            )
             starting = starting or seconds
             print(
                 f"| {count:,} | {table.stat().st_size / 2**20:,.0f} MiB "

@@ -70,13 +70,14 @@ def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, s
             "resources",
             "stays",
             "config",
+            "encoding",
             *own_tables.FLAGS,
         },
         "images": {"dataset", "data", "image_size", "limit"},
         "shapes": {"limit"},
     }
     for name in sorted((used["phenotyping"] | used["images"]) - used[flags.task]):
-        if getattr(flags, name, None) not in (None, "benchmark"):
+        if getattr(flags, name, None) is not None:
             raise InputError(
                 f"--{name.replace('_', '-')} is not for --task {flags.task}."
             )

@@ -167,11 +167,17 @@ def test_what_has_no_value_is_counted_and_named(read):
         assert list(read("1,0,t,37 / 1,0,t, / 1,soon,t,NULL / ,,,")) == ["1"]
 
 
-def test_two_spellings_of_a_variable_get_a_warning():
+def test_two_spellings_of_a_variable_are_refused_and_those_of_a_category_merged():
     names = ["temp", "TEMP", "temp.", "tempo"]
     frame = pd.DataFrame({"id": range(4), "time": 0, "variable": names, "value": 1})
-    with pytest.warns(UserWarning, match="^'TEMP', 'temp', 'temp.' are read as diff"):
+    with pytest.raises(InputError, match="^'TEMP', 'temp', 'temp.' may be one var"):
         Cohort.from_table(frame, LABELS)
+    assert len(Cohort.from_table(frame, LABELS, variables=names).continuous) == 4
+    rhythms = frame.assign(variable="rhythm", value=["AF", "af", "AF", "sinus"])
+    assert [*Cohort.from_table(rhythms, LABELS).continuous] == [
+        "rhythm=AF",
+        "rhythm=sinus",
+    ]
 
 
 def test_parquet_of_long_ids_as_floats_and_no_times(tmp_path):

@@ -96,7 +96,8 @@ def test_a_stay_that_cannot_be_scored_gets_a_reason_and_no_number(run, rows, rea
 
 def test_one_mistyped_value_still_gets_a_risk(run):
     rows = "1,0,age,80 / 1,1,temp,370 / 2,0,temp,37 / 2,1,temp,3.7 / 2,2,temp,37"
-    with pytest.warns(UserWarning, match="2 of 4 values of 'temp' are far outside"):
+    rows += " / 1,2,temp,370"  # As copied from the hour before.
+    with pytest.warns(UserWarning, match="3 of 5 values of 'temp' are far outside"):
         risks = predict_labels(run.model, table(rows))
     assert list(risks) == ["old", "calm"] and risks.notna().all().all()
 

@@ -76,3 +76,7 @@ def test_too_few_patients_give_no_model(tmp_path):
     events, labels = planted_tables(18)
     with pytest.raises(InputError, match="7 training patients"):
         train_phenotyping(Cohort.from_table(events, labels), tmp_path)
+    events, labels = planted_tables(120)
+    labels.loc[:17, "next"] = "hospice"
+    with pytest.raises(InputError, match="in the class 'next=hospice'"):
+        train_phenotyping(Cohort.from_table(events, labels), tmp_path)

@@ -395,7 +395,7 @@ class Cohort:
         labels, kinds = self.train.labels, self.kinds
         patients = splitting.patients_in(self.stays, "train")
         left_out = own_tables.left_out(self.account)
-        if "variables" in self.source and patients.max() + 1 < SMALLEST_GROUP:
+        if patients.max() + 1 < SMALLEST_GROUP:
             raise InputError(
                 f"There are {patients.max() + 1} training patients, and a model of "
                 f"fewer than {SMALLEST_GROUP} would describe them. {left_out}".strip()
@@ -407,6 +407,15 @@ class Cohort:
                     f"No training stay is a non-case of {kinds.names[column]!r}, so a "
                     "model would give everyone a risk near 1. Write 0 or no for a "
                     f"non-case: an empty cell and -1 mean unknown. {left_out}".strip()
+                )
+        everyone = splitting.patient_numbers(self.stays)
+        pooled = np.concatenate([getattr(self, split).labels for split in SPLITS])
+        for column in itertools.chain(*kinds.classes.values()):
+            if 0 < len(np.unique(everyone[pooled[:, column] == 1])) < SMALLEST_GROUP:
+                raise InputError(
+                    f"Fewer than {SMALLEST_GROUP} patients are in the class "
+                    f"{kinds.names[column]!r}, which a model would name. Merge it with "
+                    "another, or leave its cells empty."
                 )
         for column in kinds.numbers:
             known = patients[~np.isnan(labels[:, column])]

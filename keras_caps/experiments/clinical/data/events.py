@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import tempfile
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
@@ -43,6 +44,10 @@ class Code(NamedTuple):
     unit: str = ""
     # None beside a plain number, and "" in a row without a value.
     text: str | None = None
+
+    def composed(self) -> "Code":
+        """With each accent joined to its letter, which a Mac may have kept apart."""
+        return self._make(cell and unicodedata.normalize("NFC", cell) for cell in self)
 
 
 class Part(NamedTuple):
@@ -157,7 +162,8 @@ class EventLog:
             numbers = np.full(len(part.ids), -1, "int32")
             for used in pd.unique(part.stay):
                 numbers[used] = stays.setdefault(part.ids[used], len(stays))
-        codes = [self._codes.setdefault(code, len(self._codes)) for code in part.codes]
+        named = part.codes if self.rules.is_earlier else map(Code.composed, part.codes)
+        codes = [self._codes.setdefault(code, len(self._codes)) for code in named]
 
         times, is_timed = part.times, ~np.isnan(part.times.values)
         is_date = is_timed & times.is_date & (not self.rules.is_earlier)

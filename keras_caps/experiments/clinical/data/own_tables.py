@@ -185,8 +185,7 @@ class EventFilter:
             ends = spans.label_seconds(log, labels.ends, "end_time")
         self.is_declared = until is not None or bool(rules.window)
         if rules.already_cut:
-            until = np.where(np.isfinite(records.last), records.last, np.inf)
-            until += spans.DAY_SECONDS * log.has_clock * (records.first > until)
+            until = np.maximum(records.last, records.first)
         elif not self.is_declared:
             until = np.where(np.isnan(ends), np.inf, ends)
         self.spans = Spans.of(records, rules.window, until)

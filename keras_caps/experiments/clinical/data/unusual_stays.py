@@ -109,37 +109,35 @@ def by_their_values(
 ) -> np.ndarray:
     """Each stay's reason to get no score, or "".
 
-    One far value is taken for a slip, which the encoding clips. A variable is in
-    another unit if it is far every time in a stay, or in most stays that have it.
+    One far value is taken for a slip, even if it is copied from hour to hour, and the
+    encoding clips it. A variable is in another unit if a stay has several values and
+    all are far, or if it is far in most of the stays that have it.
     """
     low, high, floor, ceiling = _limits(encoding)
     # A skewed laboratory test can be many times its usual highest in one sick patient.
-    ratio = np.clip(high / np.maximum(low, np.abs(high) / 10 + 1e-30), 1, 10)
+    ratio = np.clip(high / np.maximum(low, np.abs(high) / 100 + 1e-30), 1, 100)
     stay_ceiling = np.maximum(ceiling, high * ratio)
     values, masks = np.array(encoding.measured, int).reshape(-1, 2).T
-    shape = len(series), encoding.channels
-    is_there, is_far, is_repeatedly_far = np.zeros((3, *shape), bool)
-    seen_count, far_count = np.zeros((2, encoding.channels), int)
+    seen_count, far_count = np.zeros((2, len(series), encoding.channels), "int32")
+    is_wrong = np.zeros(seen_count.shape, bool)
     for start in range(0, len(series), _STAYS_AT_ONCE):
         rows = np.arange(start, min(start + _STAYS_AT_ONCE, len(series)))
         windows = last_windows(pick(series, rows), window.steps, window.carried)
+        is_new = np.diff(windows, axis=1, prepend=np.float32(0)) != 0
         # Without a mask, a value counts where it differs from the one before.
-        seen = np.diff(windows, axis=1, prepend=0) != 0
+        seen = is_new.copy()
         seen[..., values] = windows[..., masks] > 0
         is_low = windows < floor
-        count, far = (
-            seen.sum(axis=1),
-            (seen & (is_low | (windows > ceiling))).sum(axis=1),
-        )
-        very_far = (seen & (is_low | (windows > stay_ceiling))).sum(axis=1)
-        is_there[rows], is_far[rows] = count > 0, far >= np.maximum(count, 1)
-        is_repeatedly_far[rows] = very_far >= np.maximum(count, 2)
-        seen_count += count.sum(axis=0)
-        far_count += far.sum(axis=0)
+        seen_count[rows] = seen.sum(axis=1)
+        far_count[rows] = (seen & (is_low | (windows > ceiling))).sum(axis=1)
+        is_plausible = seen & ~is_low & (windows <= stay_ceiling)
+        is_wrong[rows] = ((seen & is_new).sum(axis=1) > 1) & ~is_plausible.any(axis=1)
 
-    far_stays = is_far.sum(axis=0)
-    in_most = (far_stays >= _SEVERAL_STAYS) & (2 * far_stays > is_there.sum(axis=0))
-    is_wrong = is_repeatedly_far | (is_far & in_most)
+    is_there = seen_count > 0
+    is_far = is_there & (far_count == seen_count)
+    far_stays, stays = is_far.sum(axis=0), is_there.sum(axis=0)
+    is_wrong |= is_far & (far_stays >= _SEVERAL_STAYS) & (2 * far_stays > stays)
+    seen_count, far_count = seen_count.sum(axis=0), far_count.sum(axis=0)
     reasons = np.array([_FAR.format(name) for name in channel_names], object)
     reasons = np.where(is_wrong.any(axis=1), reasons[is_wrong.argmax(axis=1)], "")
     is_often_far = (far_count > _USUAL_SHARE * seen_count) & ~is_wrong.any(axis=0)

@@ -3,7 +3,6 @@
 import collections
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -43,7 +42,9 @@ def spelled_alike(names: Iterable[str]) -> list[str]:
 
 def _quantity(code: Code) -> tuple[float, str] | None:
     """The number and the unit of a text such as `<0.01` or `36.5 °C`."""
-    if not (match := _QUANTITY.fullmatch(code.text or "")):
+    if not (
+        match := _QUANTITY.fullmatch(unicodedata.normalize("NFKC", code.text or ""))
+    ):
         return None
     unit = match[2] if match[2] and match[2] not in _FLAGS else code.unit
     return float(match[1].replace(",", ".")), unit
@@ -89,6 +90,7 @@ class Vocabulary:
         self._categories: set[str] = set()
         self.words = collections.Counter[str]()
         self._known = dict.fromkeys(rules.source.get("variables", ()))
+        self._known_spellings = {spelling_key(name): name for name in self._known}
         self._known_units = {
             (variable, spelling_key(unit)): name
             for name, (variable, unit) in rules.source.get("units", {}).items()
@@ -137,8 +139,15 @@ class Vocabulary:
         else:
             is_numeric = counts[list(units)].sum() >= counts[words].sum()
             is_numeric &= not rules.is_earlier
-        for number in (i for i in numbers if i not in units):
+        # A category is spelled as the model has it, or else as most of its rows do.
+        others = sorted(
+            set(numbers) - set(units), key=lambda i: (-counts[i], codes[i].text)
+        )
+        spellings = collections.ChainMap[str, str]({}, self._known_spellings)
+        for number in others:
             name = f"{variable}={codes[number].text or RECORDED}"
+            if not rules.is_earlier:
+                name = spellings.setdefault(spelling_key(name), name)
             if is_numeric and codes[number].text and name not in self._known:
                 self.words[variable] += int(counts[number])
             else:
@@ -289,11 +298,11 @@ class Vocabulary:
                 "wards. Say in `columns` that no column has units (--columns unit=), "
                 "or which one has (--columns unit=NAME)."
             )
-        if alike := spelled_alike(self.names):
-            warnings.warn(
-                f"{listed(alike)} are read as different variables. If they are the "
-                "same, give them one spelling.",
-                stacklevel=2,
+        alike = spelled_alike(sorted(set(self.inputs.values())))
+        if alike and not self._rules.is_earlier and self._rules.variables is None:
+            raise InputError(
+                f"{listed(alike)} may be one variable. Give it one spelling, or if "
+                "they differ, list the `variables` to read (--variables NAME ...)."
             )
 
     def _by_input(self, among: set[str]) -> dict[str, list[str]]:
