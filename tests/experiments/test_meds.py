@@ -226,8 +226,9 @@ def test_held_out_stays_the_test_split(tmp_path):
     ],
 )
 def test_each_kind_of_label(tmp_path, column, values, names):
-    unused = {"boolean_value": pa.nulls(12, pa.bool_()), "float_value": pa.nulls(12)}
-    events, stays = [(s, 1, "HR", s) for s in range(12)], [(s, 2) for s in range(12)]
+    unused = {"boolean_value": pa.nulls(36, pa.bool_()), "float_value": pa.nulls(36)}
+    values = values * 3
+    events, stays = [(s, 1, "HR", s) for s in range(36)], [(s, 2) for s in range(36)]
     path = write_labels(tmp_path / "task.parquet", stays, **unused | {column: values})
     cohort = Cohort.from_meds(write_folder(tmp_path, events, stays), path)
     assert names == ("number" if cohort.kinds.numbers else cohort.label_names)

@@ -75,6 +75,7 @@ def test_folds_share_out_a_rare_label():
 
 def test_folds_do_not_undo_splits_that_may_stand_for_patients():
     events, labels = planted_tables(30)
+    del labels["next"]
     labels["split"] = np.repeat(splitting.SPLITS, 10)
     with pytest.raises(InputError, match="column patient"):
         CrossValidation(Cohort.from_table(events, labels.drop(columns="patient")), 3, 0)

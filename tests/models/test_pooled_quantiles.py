@@ -57,14 +57,14 @@ def test_a_model_holds_nothing_that_was_planted_in_nine_patients(tmp_path):
     }
     events = pd.concat([events, *parts, pd.DataFrame(notes)])
     costs = np.random.default_rng(0).uniform(1e3, 9e3, 160).astype("float32")
-    cohort = Cohort.from_table(
-        events, labels[["id", "patient", "death"]].assign(cost=costs)
-    )
+    labels.loc[:17, "next"] = "Hospice"
+    with pytest.warns(UserWarning, match="'next' counts as unknown in 18 stay"):
+        cohort = Cohort.from_table(events, labels.assign(days=costs))
     model = train_phenotyping(cohort, tmp_path, model="logistic", verbose=False).model
 
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         content = b"".join(map(archive.read, archive.namelist()))
-    secrets = [b"Huntington", b"Prison", b"Mrs", b"stay-0"]
+    secrets = [b"Hospice", b"Huntington", b"Prison", b"Mrs", b"stay-0"]
     for value in (secret, *costs):
         secrets += [np.float32(value).tobytes(), repr(float(value)).encode()]
     assert [one for one in secrets if one in content] == []
@@ -75,8 +75,4 @@ def test_a_model_holds_nothing_that_was_planted_in_nine_patients(tmp_path):
 def test_too_few_patients_give_no_model(tmp_path):
     events, labels = planted_tables(18)
     with pytest.raises(InputError, match="7 training patients"):
-        train_phenotyping(Cohort.from_table(events, labels), tmp_path)
-    events, labels = planted_tables(120)
-    labels.loc[:17, "next"] = "hospice"
-    with pytest.raises(InputError, match="in the class 'next=hospice'"):
         train_phenotyping(Cohort.from_table(events, labels), tmp_path)

@@ -74,7 +74,7 @@ class Cohort:
 
     Attributes:
         stays: A row for each stay, in the order of the splits, with its `split`. For a
-            table it is indexed by id, and has the `patient` if the labels do.
+            table or a dataset it is indexed by id, and has the `patient` if known.
         account: Counts of the stays and events that were left out, by cause.
         dropped_variables: A row for each `variable` of a table that was left out, with
             its `stays` and the `cause`.
@@ -407,15 +407,6 @@ class Cohort:
                     f"No training stay is a non-case of {kinds.names[column]!r}, so a "
                     "model would give everyone a risk near 1. Write 0 or no for a "
                     f"non-case: an empty cell and -1 mean unknown. {left_out}".strip()
-                )
-        everyone = splitting.patient_numbers(self.stays)
-        pooled = np.concatenate([getattr(self, split).labels for split in SPLITS])
-        for column in itertools.chain(*kinds.classes.values()):
-            if 0 < len(np.unique(everyone[pooled[:, column] == 1])) < SMALLEST_GROUP:
-                raise InputError(
-                    f"Fewer than {SMALLEST_GROUP} patients are in the class "
-                    f"{kinds.names[column]!r}, which a model would name. Merge it with "
-                    "another, or leave its cells empty."
                 )
         for column in kinds.numbers:
             known = patients[~np.isnan(labels[:, column])]

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from keras_caps.experiments.clinical.data.cohort import SPLITS, Cohort
 from keras_caps.experiments.clinical.data.rules import READING
@@ -142,8 +143,11 @@ def _load(
         simulated=about["simulated"],
         source={"dataset": dataset},
     )
+    cohort.stays.index = pd.Index(
+        [n for names, _, _ in splits for n in names], name="id"
+    )
     if dataset != "physionet2012":
-        _add_patients(cohort, [stay for names, _, _ in splits for stay in names])
+        _add_patients(cohort, list(cohort.stays.index))
     cohort.reading = reading
     return cohort
 

@@ -47,7 +47,10 @@ class Code(NamedTuple):
 
     def composed(self) -> "Code":
         """With each accent joined to its letter, which a Mac may have kept apart."""
-        return self._make(cell and unicodedata.normalize("NFC", cell) for cell in self)
+        joined = functools.partial(unicodedata.normalize, "NFC")
+        return Code(
+            joined(self.variable), joined(self.unit), self.text and joined(self.text)
+        )
 
 
 class Part(NamedTuple):
@@ -72,7 +75,10 @@ class Events(NamedTuple):
     value: np.ndarray
 
     def where(self, keep: np.ndarray) -> "Events":
-        return self if keep.all() else Events(*(column[keep] for column in self))
+        if keep.all():
+            return self
+        rows = np.flatnonzero(keep)
+        return Events(*(column.take(rows) for column in self))
 
 
 def is_path(table: Any) -> bool:

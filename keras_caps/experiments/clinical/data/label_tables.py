@@ -17,6 +17,10 @@ from keras_caps.experiments.clinical.data.events import (
 )
 from keras_caps.experiments.clinical.data.label_kinds import CLASS, NUMBER, LabelKinds
 from keras_caps.experiments.clinical.data.rules import Rules, as_input_errors
+from keras_caps.experiments.clinical.data.splitting import (
+    SMALLEST_GROUP,
+    patient_numbers,
+)
 from keras_caps.experiments.clinical.data.variables import spelled_alike
 from keras_caps.experiments.runs.errors import InputError, listed
 
@@ -84,6 +88,7 @@ class LabelTable:
             raise no_such_column(table, "label_id" if rules.columns else "id", rules)
         self._id_column, self._rows = id_column, table.read(table.names)
         self.notes: list[str] = []
+        self._hides_rare_classes = not rules.is_earlier
         roles = self._roles(rules, {*map(table.find, [*declared, *subgroups])})
         self._others = [n for n in table.names if n not in (id_column, *roles.values())]
 
@@ -226,10 +231,13 @@ class LabelTable:
             cells = self._cells(name, ids)
             kind = kinds[name] = declared or cells.kind()
             if kind == CLASS:
+                if len(self._patients(ids).unique()) >= SMALLEST_GROUP:
+                    self._forget_rare_classes(cells, ids)
                 if len(classes := cells.distinct()) < 2:
                     raise InputError(
-                        f"The label {name!r} needs two or more classes. If it is no "
-                        f"label, leave it out (--kinds {name}={IGNORE})."
+                        f"The label {name!r} needs two or more classes of "
+                        f"{SMALLEST_GROUP} patients. If it is no label, leave it out "
+                        f"(--kinds {name}={IGNORE})."
                     )
                 names = [f"{name}={one}" for one in classes]
                 columns += zip(names, cells.one_hot(classes).T, strict=True)
@@ -239,6 +247,25 @@ class LabelTable:
         others = {name: kind for name, kind in kinds.items() if kind != YES_NO}
         labels = np.stack([values for _, values in columns], 1, dtype="float32")
         return labels, LabelKinds([name for name, _ in columns], others)
+
+    def _patients(self, ids: Sequence[str]) -> pd.Series:
+        return pd.Series(patient_numbers(self.facts.loc[ids]))
+
+    def _forget_rare_classes(
+        self, cells: "LabelCells", ids: Sequence[str], but: Sequence[str] = ()
+    ) -> None:
+        """A model names its classes, so one of a few patients becomes unknown."""
+        if not self._hides_rare_classes:
+            return
+        cells.distinct()
+        counts = self._patients(ids).groupby(cells.text()).nunique()
+        if rare := [c for c in counts.index[counts < SMALLEST_GROUP] if c not in but]:
+            warnings.warn(
+                f"The label {cells.name!r} counts as unknown in {cells.forget(rare):,} "
+                f"stay(s), whose classes have fewer than {SMALLEST_GROUP} patients: "
+                f"{listed(rare)}.",
+                stacklevel=2,
+            )
 
     def check_against(self, kinds: LabelKinds) -> None:
         absent = [name for name in kinds.columns if not self.has(name)]
@@ -258,6 +285,7 @@ class LabelTable:
                 cells = self._cells(name, ids)
             if name in kinds.classes:
                 classes = [kinds.names[i].removeprefix(f"{name}=") for i in columns]
+                self._forget_rare_classes(cells, ids, but=classes)
                 labels[:, columns] = cells.one_hot(classes)
             elif kinds.is_number[columns[0]]:
                 labels[:, columns[0]] = cells.numbers()
@@ -380,6 +408,12 @@ class LabelCells:
                 "class one spelling."
             )
         return found
+
+    def forget(self, classes: Sequence[str]) -> int:
+        """Makes these classes unknown, and counts their stays."""
+        stays = int(pd.Series(self.text()).isin(classes).sum())
+        self._text = self._text.where(~self._text.isin(classes), None)
+        return stays
 
     def one_hot(self, classes: Sequence[str]) -> np.ndarray:
         """`[stays, classes]`, with a row of -1 for unknown."""

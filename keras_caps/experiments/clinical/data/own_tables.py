@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -258,7 +258,9 @@ class EventFilter:
     def _check_static_values(self, inputs: pd.Index) -> None:
         """Looks for a value that should hold for the whole stay, and does not."""
         rules, vocabulary = self.rules, self.vocabulary
-        static = (events.where(np.isnan(events.time)) for events in self.readable())
+        static = self.readable(
+            events.where(np.isnan(events.time)) for events in self._log
+        )
         facts = pd.concat(
             pd.DataFrame(events._asdict()).drop_duplicates()
             for events in vocabulary.translated(static)
@@ -287,13 +289,13 @@ class EventFilter:
                 f"{other:g}. Give each its time."
             )
 
-    def readable(self) -> Iterator[Events]:
+    def readable(self, parts: Iterable[Events] | None = None) -> Iterator[Events]:
         """The events of the stays at risk that were known by the prediction time."""
         is_kept = self.is_kept
-        for events in self._events():
+        for events in self._log if parts is None else parts:
             has_lost_time = self._has_lost_time[events.code] & np.isnan(events.time)
-            is_late = self.spans.is_late(events)
-            yield events.where(is_kept[events.stay] & ~is_late & ~has_lost_time)
+            is_used = is_kept[events.stay] & self._is_event[events.code]
+            yield events.where(is_used & ~self.spans.is_late(events) & ~has_lost_time)
 
     def stays(self, step: float, steps: int | None = None) -> LoadedStays:
         """Lays out the stays. Before the last `steps`, only latest values are kept."""

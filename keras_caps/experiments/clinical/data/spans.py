@@ -24,7 +24,7 @@ _DAY_NUMBERS = 25_000, 120_000
 _CODED_DATES = 10**7
 # Few wards keep half of their patients for longer.
 _LONG_STAY_HOURS = 300
-_STAYS_FOR_GAPS = 2000
+_STAYS_FOR_GAPS = 1000
 # The step is the shortest of these hours at which a span takes at most so many steps.
 _STEP_HOURS, _MOST_STEPS = (1, 2, 3, 4, 6, 8, 12, 24, 48, 168, 720), 200
 _UNIT_ADVICE = "Give their `time_unit` (--time-unit minutes), or hours if they are"
@@ -45,10 +45,12 @@ class Records:
         has_events = np.zeros(count, bool)
         for events in parts:
             has_events[events.stay] = True
-            np.fmin.at(first, events.stay, events.time)
+            timed = events.where(~np.isnan(events.time))
+            stay = timed.stay.astype(np.intp)  # NumPy's fast path needs this type.
+            np.minimum.at(first, stay, timed.time)
             # A date among timestamps shows only that the stay lasted into that day.
-            early = (DAY_SECONDS - 1) * (events.is_date & log.has_clock)
-            np.fmax.at(last, events.stay, events.time - early)
+            early = (DAY_SECONDS - 1) * (timed.is_date & log.has_clock)
+            np.maximum.at(last, stay, timed.time - early)
         return cls(first, last, has_events)
 
 
@@ -213,17 +215,17 @@ def _gaps(log: EventLog, among: np.ndarray, spans: Spans | None = None) -> np.nd
     is_drawn = np.zeros(len(among), bool)
     is_drawn[candidates[:: -(-len(candidates) // _STAYS_FOR_GAPS) or 1]] = True
     has_value = np.array([code.text != "" for code in log.codes])
-    found = [np.empty(0, complex)]
+    found = []
     for events in log:
-        is_used = is_drawn[events.stay] & ~np.isnan(events.time)
-        is_used &= has_value[events.code]
+        events = events.where(is_drawn[events.stay])
+        is_used = ~np.isnan(events.time) & has_value[events.code]
         if spans:
             is_used &= ~spans.is_late(events)
-        # Complex numbers sort by stay, and then by time.
-        found.append(np.unique(events.stay[is_used] + 1j * events.time[is_used]))
-    moments = np.unique(np.concatenate(found))
-    stay, time = moments.real.astype(int), moments.imag
-    is_gap = stay[1:] == stay[:-1]
+        found.append((events.stay[is_used], events.time[is_used]))
+    stay, time = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((time, stay))
+    stay, time = stay[order], time[order]
+    is_gap = (stay[1:] == stay[:-1]) & (time[1:] > time[:-1])
     if spans:
         is_recent = is_gap & (time > (spans.start + spans.end)[stay] / 2)[1:]
         is_gap = is_recent if is_recent.any() else is_gap

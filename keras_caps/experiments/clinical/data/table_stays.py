@@ -86,7 +86,7 @@ class TableStays(Sequence[np.ndarray]):
         """Each stay's most steps between events, of the gaps that end in the window."""
         gaps = np.zeros(len(self), int)
         for stay, length in enumerate(self.lengths):
-            rows = np.unique(self.measured(stay)[0])
+            rows = np.flatnonzero(np.bincount(self.measured(stay)[0]))
             gaps[stay] = np.diff(rows)[rows[1:] >= length - steps].max(initial=0)
         return gaps
 

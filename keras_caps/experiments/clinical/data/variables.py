@@ -104,7 +104,7 @@ class Vocabulary:
 
     def keep(self, names: Sequence[str]) -> None:
         self.names = list(names)
-        self._channels = np.full(len(self._codes), -1, "int32")
+        self._channels = np.full(len(self._codes), -1)
         found = pd.Index(self.names, dtype=object).get_indexer(
             [*self._name_of.values()]
         )
