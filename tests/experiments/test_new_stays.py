@@ -116,6 +116,21 @@ def test_a_table_in_fahrenheit_gets_no_numbers_even_with_one_value_a_stay(
     assert written["not_scored"].str.contains("'temp' .* another unit").all()
 
 
+def test_a_small_cohorts_model_tells_another_unit_from_a_sick_patient(tmp_path):
+    random = np.random.default_rng(0)
+    values = {
+        "temp": random.normal(37, 0.8, 60),
+        "troponin": random.lognormal(-3, 2, 60),
+    }
+    events = pd.DataFrame(values | {"id": range(60), "time": 0})
+    cohort = Cohort.from_table(events, events[["id"]].eval("ill = id % 2"))
+    model = train_phenotyping(cohort, tmp_path, model="logistic").model
+    sick = events.assign(troponin=events["troponin"].clip(1, 5))
+    assert predict_labels(model, sick)["ill"].notna().all()
+    with pytest.warns(UserWarning, match="No score for 60 stay.*'temp'"):
+        predict_labels(model, events.eval("temp = temp * 1.8 + 32"))
+
+
 def test_an_empty_series_gets_no_number(run):
     series = {
         "none": np.zeros((5, 8)),

@@ -113,10 +113,7 @@ def by_their_values(
     encoding clips it. A variable is in another unit if a stay has several values and
     all are far, or if it is far in most of the stays that have it.
     """
-    low, high, floor, ceiling = _limits(encoding)
-    # A skewed laboratory test can be many times its usual highest in one sick patient.
-    ratio = np.clip(high / np.maximum(low, np.abs(high) / 100 + 1e-30), 1, 100)
-    stay_ceiling = np.maximum(ceiling, high * ratio)
+    low, high, floor, ceiling, stay_ceiling = _limits(encoding)
     values, masks = np.array(encoding.measured, int).reshape(-1, 2).T
     seen_count, far_count = np.zeros((2, len(series), encoding.channels), "int32")
     is_wrong = np.zeros(seen_count.shape, bool)
@@ -141,25 +138,40 @@ def by_their_values(
     reasons = np.array([_FAR.format(name) for name in channel_names], object)
     reasons = np.where(is_wrong.any(axis=1), reasons[is_wrong.argmax(axis=1)], "")
     is_often_far = (far_count > _USUAL_SHARE * seen_count) & ~is_wrong.any(axis=0)
-    for channel in np.flatnonzero(is_often_far).tolist():
+    if often := np.flatnonzero(is_often_far).tolist():
+        first, others = often[0], listed([channel_names[i] for i in often[1:]], 10)
         warnings.warn(
-            f"{far_count[channel]:,} of {seen_count[channel]:,} values of "
-            f"{channel_names[channel]!r} are far outside its training range of "
-            f"{low[channel]:g} to {high[channel]:g}, and count as that range's end.",
+            f"{far_count[first]:,} of {seen_count[first]:,} values of "
+            f"{channel_names[first]!r} are far outside its training range of "
+            f"{low[first]:g} to {high[first]:g}, and count as that range's end."
+            + f" So do some of {others}."
+            * bool(others),
             stacklevel=2,
         )
     return np.where(is_there.any(axis=1), reasons, _EMPTY)
 
 
 def _limits(encoding: SeriesEncoding) -> tuple[np.ndarray, ...]:
-    """Each channel's training range, and the limits beyond which a value is far."""
+    """Each channel's training range, and the limits beyond which a value is far.
+
+    The last is the upper limit for a single stay.
+    """
     knots, scores = map(keras.ops.convert_to_numpy, (encoding.knots, encoding.scores))
     low, high = knots[[0, -1]].astype(float)
     median = knots[np.abs(scores).argmin(axis=0), np.arange(encoding.channels)]
+    # With enough patients the knots run from a score of -3 to 3. With fewer, the range
+    # is widened to match.
+    widening = 6 / np.maximum(scores[-1] - scores[0], 1)
     # A constant has no range, nor has a channel that was yes or no, or never measured.
     has_range = (low < high) & (scores[0] < 0)
-    margin = np.where(has_range, 2 * np.maximum(high - low, np.abs(high) / 10), np.inf)
+    width = np.maximum(widening * (high - low), np.abs(high) / 10)
+    margin = np.where(has_range, 2 * width, np.inf)
     # A smaller unit cannot take a positive variable far below 0, only near it.
-    is_clear_of_zero = (low > 0) & (5 * low > median) & has_range
+    is_clear_of_zero = (low > 0) & (5 * low > median) & (widening < 2)
     floor = np.where(is_clear_of_zero, np.maximum(low - margin, low / 4), low - margin)
-    return low, high, floor, high + margin
+    # A skewed laboratory test can be many times its usual highest in one sick patient.
+    ratio = np.maximum(high / np.maximum(low, np.abs(high) / 100 + 1e-30), 1)
+    skewed = high * np.minimum(ratio**widening, 100)
+    stay_ceiling = np.maximum(high + margin, skewed)
+    ceiling = np.where(widening < 2, high + margin, stay_ceiling)
+    return low, high, floor, ceiling, stay_ceiling
