@@ -48,7 +48,7 @@ def add_cohort_flags(
         "--config",
         choices=("benchmark", "clean"),
         help="MIMIC as the benchmark has it, or with its bugs fixed (default: "
-        "benchmark for MIMIC-III, clean for MIMIC-IV)",
+        "clean for MIMIC-IV's tables, and else benchmark)",
     )
     own_tables.add_encoding_flag(group)
     group.add_argument(

@@ -22,8 +22,7 @@ def test_prepare_simulates_each(dataset, capsys):
     assert dataset in DATASETS
     main(["prepare", "--dataset", dataset, "--stays=8"])
     out = capsys.readouterr().out
-    config = "clean" if dataset.startswith("mimic4") else "benchmark"
-    assert "SIMULATED" in out and f"{dataset}/{config}/" in out
+    assert "SIMULATED" in out and f"{dataset}/benchmark/" in out
 
 
 @pytest.mark.filterwarnings("ignore:Cross-validation pools")

@@ -217,7 +217,7 @@ class IcuBuilder(SourcedBuilder, skip_registration=True):  # type: ignore[call-a
         *,
         stays: int = writing.DEFAULT_STAYS,
         seed: int = 0,
-        config: str | None = None,
+        config: str = "benchmark",
         data_dir: PathLike | None = None,
     ) -> Self:
         """Simulates a cohort under the data folder, and builds it like the real one."""

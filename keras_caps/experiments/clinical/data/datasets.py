@@ -64,7 +64,7 @@ def prepare_builder(
     if is_simulated:
         print("No --data was given, so the cohort is simulated.", file=sys.stderr)
         size: dict[str, Any] = {"stays": stays} if stays else {}
-        return package.prepare_simulated(**size, config=config)
+        return package.prepare_simulated(**size, config=config or "benchmark")
     if is_mimic:
         return package.prepare(
             data, resources=resources, config=config, encoding=encoding
@@ -92,7 +92,7 @@ def load_cohort(
         resources: The MIMIC benchmark's resource files, if they are not beside the
             tables.
         config: MIMIC as the `"benchmark"` has it, or `"clean"` of its bugs. By
-            default the first for MIMIC-III, and the second for MIMIC-IV.
+            default the first for MIMIC-III, and the second for MIMIC-IV's tables.
         stays: The size of the simulated cohort.
         steps: Keep only this many of each stay's last steps, after one row with each
             variable's latest earlier value.
