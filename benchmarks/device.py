@@ -62,6 +62,7 @@ def main() -> None:
         cells = [CASES[name], "", *(f"{error:.0e}" for error in found), "", "", ""]
         if all(error < TOLERANCE for error in found):
             rows = race(make_case(name, flags.batch), True, flags.seconds)
+            rows.sort(key=lambda row: -row["ms"])  # so that the better mode is kept
             ms = {row["contender"]: row["ms"] for row in rows}
             ours, best = ms.pop(OURS), min(ms.values())
             cells[1] = next(row["path"] for row in rows if row["contender"] == OURS)

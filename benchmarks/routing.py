@@ -1,7 +1,7 @@
 """Times the routing layers beside the same maths written with `einsum`.
 
 python benchmarks/routing.py                  # everything, on every installed backend
-python benchmarks/routing.py --parts speed --backends tensorflow --cases dynamic
+python benchmarks/routing.py --parts speed --cases dynamic --batches 2 8
 
 Run it on a quiet machine. It prints Markdown tables, and writes CSV files and a chart.
 """
@@ -20,7 +20,7 @@ import pandas as pd
 from speed.names import CASES, OURS
 
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
-PARTS = ("speed", "single", "onnx", "memory", "scaling")
+PARTS = ("speed", "single", "threads", "tasks", "onnx", "memory", "scaling")
 
 
 def measure(backend: str, job: str, **arguments: Any) -> pd.DataFrame:
@@ -46,50 +46,97 @@ def show(title: str, rows: list[dict[str, Any]]) -> None:
 
 
 def _runs(backend: str, job: str, flags: argparse.Namespace, **more: Any) -> Any:
-    """Each row has its ratio to our time in the same process."""
-    tables = []
-    for run in range(flags.runs):
-        table = measure(backend, job, cases=flags.cases, seconds=flags.seconds, **more)
-        ours = table[table.contender == OURS].set_index("case").ms
-        tables.append(table.assign(run=run, ratio=table.ms / table.case.map(ours)))
-    return pd.concat(tables, ignore_index=True)
+    arguments = {"cases": flags.cases, "seconds": flags.seconds, "runs": flags.runs}
+    return measure(backend, job, **arguments, **more)
+
+
+def _ratios(table: pd.DataFrame) -> pd.DataFrame:
+    """For each case and batch size, the run in which we gain least on einsum.
+
+    Ours is in the backend's default mode, and each baseline in its better one.
+    """
+    rows = []
+    for (case, batch, _), race in table.groupby(["case", "batch", "run"], sort=False):
+        ours, best = race[race.contender == OURS], race.sort_values("ms")
+        best = best.groupby("contender").first()
+        row = {
+            "case": case,
+            "batch": batch,
+            "ms": ours.ms.iloc[0],
+            "xla_ms": ours.ms.iloc[-1],
+        }
+        row |= {"einsum_ms": best.ms["einsum"], "einsum_mode": best["mode"]["einsum"]}
+        row |= {who: ms / row["ms"] for who, ms in best.ms.items()}
+        row["better_modes"] = best.ms["einsum"] / best.ms[OURS]
+        rows.append(row | {"share": ours.iloc[0].get("share", 0)})
+    runs = pd.DataFrame(rows).sort_values("einsum", kind="stable")
+    groups = runs.groupby(["case", "batch"])
+    lowest = groups.head(1).sort_index().set_index(["case", "batch"])
+    others = [name for name in ("svd", "better_modes") if name in runs]
+    return lowest.assign(**groups[others].min()).reset_index()
 
 
 def _show_lowest(title: str, table: pd.DataFrame) -> None:
-    rows = []
-    for case, races in table.groupby("case", sort=False):
-        einsum, svd = (races[races.contender == who] for who in ("einsum", "svd"))
-        lowest = einsum.loc[einsum.ratio.idxmin()]
-        ours = races[(races.contender == OURS) & (races.run == lowest.run)].iloc[0]
-        row = {
-            "Case": CASES[case],
-            OURS: f"{ours.ms:.3g} {ours.get('mode', '')}".strip(),
-            "Einsum": f"{lowest.ms:.3g} {lowest.get('mode', '')}".strip(),
-            "To einsum": f"{lowest.ratio:.2f}x",
-        }
-        if "default_ms" in ours and title.startswith("tensorflow, one"):
-            plain = races[races.contender == OURS].set_index("run").default_ms
-            for heading, column in ("Both plain", "default_ms"), ("Ours plain", "ms"):
-                row[heading] = f"{(einsum.set_index('run')[column] / plain).min():.2f}x"
-        if "share" in ours:
-            row["To SVD"] = f"{svd.ratio.min():.1f}x" if len(svd) else ""
-            row |= {"Of the arithmetic": f"{ours.share:.0%}", "Path": ours.path}
+    rows, has_modes = [], table["mode"].nunique() > 1
+    for _, found in _ratios(table).iterrows():
+        row = {"Case": CASES[found.case], "Batch": found.batch, OURS: f"{found.ms:.3g}"}
+        if has_modes:
+            row["Under XLA"] = f"{found.xla_ms:.3g}"
+        row["Einsum"] = f"{found.einsum_ms:.3g} {found.einsum_mode}".strip()
+        row["To einsum"] = f"{found.einsum:.2f}x"
+        if has_modes:
+            row["Each in its better mode"] = f"{found.better_modes:.2f}x"
+        if "svd" in found:
+            row["To SVD"] = f"{found.svd:.1f}x" if found.svd > 0 else ""
+        if table.batch.max() > 1:
+            row["Of the arithmetic"] = f"{found.share:.0%}" if found.share else ""
         rows.append(row)
     show(f"{title}: median ms in the lowest of {table.run.max() + 1} runs", rows)
     print(f"\nContenders differ by at most {table.error.max():.0e}.")
 
 
+def _layer_options(flags: argparse.Namespace) -> dict[str, bool]:
+    return {"as_published": True} if flags.as_published else {}
+
+
 def speed(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
-    table = _runs(backend, "speed", flags)
-    _show_lowest(f"{backend}, batch 64, forward and backward", table)
+    table = _runs(
+        backend, "speed", flags, batches=flags.batches, **_layer_options(flags)
+    )
+    _show_lowest(f"{backend}, forward and backward", table)
     print(f"A large matrix product runs at {table.gflops.median():.0f} GFLOP/s.")
-    chart(table, flags.out / f"speed-{backend}.png")
+    chart(table[table.batch == table.batch.max()], flags.out / f"speed-{backend}.png")
     return table
 
 
 def single(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
-    table = _runs(backend, "speed", flags, batch=1)
+    table = _runs(backend, "speed", flags, batches=[1], **_layer_options(flags))
     _show_lowest(f"{backend}, one example, forward", table)
+    return table
+
+
+def threads(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
+    table = _runs(backend, "threads", flags, batches=flags.batches)
+    table["gain"] = table.one / table["all"]
+    lowest = table.loc[table.groupby(["case", "batch"], sort=False).gain.idxmin()]
+    rows = [
+        {"Case": CASES[x.case], "Batch": x.batch, "One thread": f"{x.one:.3g}"}
+        | {"All": f"{x['all']:.3g}", "Gain": f"{x.gain:.2f}x"}
+        for _, x in lowest.iterrows()
+    ]
+    show(f"{backend}, forward and backward: ms by the kernels' threads", rows)
+    return table
+
+
+def tasks(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
+    table = measure(backend, "tasks", cases=flags.cases, batches=flags.batches)
+    rows = [
+        {"Case": CASES[x.case], "Batch": x.batch, "Lanes filled": f"{x.lanes:.0%}"}
+        | {"Waves": x.waves, "A sweep": f"{x.sweep_tasks}, {x.sweep_evenness:.0%}"}
+        | {"The weights": f"{x.weight_tasks}, {x.weight_evenness:.0%}"}
+        for x in table.itertuples()
+    ]
+    show("The tasks of a wave, and how busy they would keep 16 threads", rows)
     return table
 
 
@@ -100,8 +147,7 @@ def onnx(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
 
 
 def chart(table: pd.DataFrame, path: Path) -> None:
-    einsum = table[table.contender == "einsum"]
-    ratios = einsum.groupby("case", sort=False).ratio.min().rename(index=CASES)
+    ratios = _ratios(table).set_index("case").einsum.rename(index=CASES)
     axes = ratios.plot.barh(figsize=(7, 5), width=0.7)
     axes.bar_label(axes.containers[0], fmt="%.1fx", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
@@ -162,13 +208,22 @@ def main() -> None:
         "--backends": installed,
     }.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--runs", type=int, default=3, help="each in a new process")
+    parser.add_argument("--batches", nargs="+", type=int, default=[64])
+    parser.add_argument(
+        "--as-published",
+        action="store_true",
+        help="time the layers without their scaling",
+    )
+    parser.add_argument("--runs", type=int, default=3, help="the lowest gain is shown")
     parser.add_argument("--seconds", type=float, default=1, help="for each race")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
     plt.switch_backend("agg")
-    parts = {part.__name__: part for part in (speed, single, onnx, memory, scaling)}
+    parts = {
+        part.__name__: part
+        for part in (speed, single, threads, tasks, onnx, memory, scaling)
+    }
     for backend in flags.backends:
         for name in flags.parts:
             if name == "onnx" and backend != "tensorflow":

@@ -3,10 +3,15 @@
 It prints a digest of the results, the path, and how many modules it compiled.
 """
 
+import contextlib
+import gc
 import hashlib
 import json
 import multiprocessing
+import os
+import signal
 import sys
+import threading
 
 import numpy as np
 
@@ -65,6 +70,39 @@ def forward_pass(votes):
     return digest(forward(votes, np.ones(shapes[1], "float32"))[:2])
 
 
+def usable_after_interrupts(count):
+    """How many of so many Ctrl-Cs in `fit` leave a model that still predicts."""
+    layers = [keras.Input((300, 8)), kc.DynamicRouting(10, 16), kc.CapsuleActivation()]
+    model, random = keras.Sequential(layers), np.random.default_rng(0)
+    model.compile("adam", "mse")
+    data = np.float32(random.normal(size=(640, 300, 8))), np.zeros((640, 10))
+    model.fit(*data, verbose=0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def press(batch, logs):
+        if batch == 3 and keras.backend.backend() == "jax":
+            # The earlier steps are still running. The moment is not random, since Keras
+            # loses any model's weights to an interrupt while it hands them to a step.
+            signal.raise_signal(signal.SIGINT)
+        elif batch == 3:
+            # JAX's callback to the garbage collector swallows an interrupt now and
+            # then, so each epoch presses again.
+            pressed = [os.getpid(), signal.SIGINT]
+            threading.Timer(random.uniform(0, 0.02), os.kill, pressed).start()
+
+    pressing = keras.callbacks.LambdaCallback(on_train_batch_begin=press)
+    gc.collect(), gc.freeze()  # The collector then takes next to no time.
+    for done in range(count):
+        with contextlib.suppress(KeyboardInterrupt):
+            model.fit(*data, epochs=5, verbose=0, callbacks=[pressing])
+            return done
+        arrays = [*model.get_weights(), model.predict(data[0][:8], verbose=0)]
+        if not all(np.isfinite(x).all() for x in arrays):
+            return done
+    assert model.layers[0].path_taken == os.environ.get("KERAS_CAPS_PATH", "kernel")
+    return count
+
+
 def main():
     report, compiled = {}, []
     if "no-llvmlite" not in sys.argv:
@@ -77,6 +115,9 @@ def main():
     outputs, _, gradients = checks.differentiate(layer, CASE.inputs(40))
     report["digest"], report["path"] = digest(outputs + gradients), layer.path_taken
     report["compiled"] = len(compiled)
+
+    if "interrupted" in sys.argv:
+        report["usable"] = usable_after_interrupts(20)
 
     if "fork" in sys.argv:
         # TensorFlow itself does not survive a fork, so the child calls only a kernel.

@@ -50,6 +50,13 @@ def test_where_no_kernel_can_be_set_up_the_portable_path_runs(trouble, tmp_path)
     assert run(tmp_path, trouble)["path"] == "portable"
 
 
+@pytest.mark.slow
+def test_twenty_interrupts_of_fit_each_leave_a_usable_model(tmp_path, monkeypatch):
+    for variable in "NPROC", "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS":
+        monkeypatch.setenv(variable, "4")
+    assert run(tmp_path, "interrupted")["usable"] == 20
+
+
 def bits_by_threads(case, batch, monkeypatch):
     _, layer = case.model()
     found = []

@@ -1,23 +1,29 @@
 """The measurements. Each runs in a process of its own, and returns rows."""
 
+import contextlib
 import ctypes
+import functools
 import gc
+import itertools
 import json
+import math
 import re
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
-from keras import ops
 
+from benchmarks.speed.baselines import BASELINES
 from benchmarks.speed.cases import Case, make_case
-from benchmarks.speed.names import CASES, OURS
+from benchmarks.speed.names import CASES, OURS, SPECS
 from benchmarks.speed.race import Row, interleaved, largest_error, race, seconds_of
 from benchmarks.speed.steps import BACKEND, MODES, make_step
+from keras_caps import backend
 
 
 def _operations_a_second() -> float:
@@ -27,56 +33,110 @@ def _operations_a_second() -> float:
     return 2 * 1536**3 / min(seconds_of(step) for _ in range(8))
 
 
-def speed(cases: list[str], seconds: float, batch: int = 64) -> list[Row]:
+def speed(
+    cases: list[str], seconds: float, runs: int, batches: list[int], **options: Any
+) -> list[Row]:
     """Forward and backward, or for one example forward alone."""
     rate, rows = _operations_a_second(), []
-    for name in cases:
-        case = make_case(name, batch)
+    for name, batch in itertools.product(cases, batches):
+        case = make_case(name, batch, **options)
         least = case.operations * (3 if batch > 1 else 1) / rate
-        for row in race(case, batch > 1, seconds):
-            share = 1000 * least / row["ms"]
-            rows.append(row | {"case": name, "share": share, "gflops": rate / 1e9})
+        for row in race(case, batch > 1, seconds, runs):
+            row |= {"case": name, "batch": batch, "share": 1000 * least / row["ms"]}
+            rows.append(row | {"gflops": rate / 1e9})
         print(f"{BACKEND}: timed {name} at batch {batch}", file=sys.stderr)
     return rows
 
 
-def _in_onnx_runtime(case: Case, contender: str, variable: bool) -> Callable[[], Any]:
+def threads(
+    cases: list[str], seconds: float, runs: int, batches: list[int]
+) -> list[Row]:
+    """A training step with one thread for the kernels, and with all of them."""
+    from keras_caps.backend.native.threads import use
+
+    def on_threads(count: int, step: Callable[[], Any]) -> None:
+        # An eager call sets the number itself, where a traced one keeps the last.
+        with mock.patch.object(backend._chosen(), "thread_count", lambda: count):
+            use(count)
+            step()
+
+    rows, counts = [], (1, backend.thread_count())
+    for name, batch in itertools.product(cases, batches):
+        case = make_case(name, batch)
+        step = make_step(case.ours, case.tensors, MODES[0], True)
+        steps = {str(n): functools.partial(on_threads, n, step) for n in counts}
+        for _ in range(runs):
+            ms = interleaved(steps, seconds)
+            one, every = (ms[str(n)] for n in counts)
+            rows.append({"case": name, "batch": batch, "one": one, "all": every})
+    return rows
+
+
+def _evenness(blocks: int, tasks: int, steps: int, threads: int = 16) -> float:
+    """The share of the time that so many threads are busy, if steps cost the same."""
+    longest = math.ceil(tasks / threads) * math.ceil(steps / blocks)
+    return tasks * steps / blocks / (threads * longest)
+
+
+def tasks(cases: list[str], batches: list[int]) -> list[Row]:
+    """How a kernel cuts up its work, which is the same on any number of cores."""
+    from keras_caps.ops.fused import passes
+
+    rows = []
+    for name, batch in itertools.product(cases, batches):
+        case = make_case(name, batch)
+        with mock.patch.object(passes, "passes", wraps=passes.passes) as made:
+            case.ours(*case.tensors)
+        shapes = made.call_args.args[2]
+        routing = passes.passes(*made.call_args.args)[0].routing
+        layout = routing.layout(routing.rows(shapes))
+        sweep, tiles = layout.sweep_blocks(), layout.tiles_in_wave
+        blocks, sets, _ = layout.weight_blocks(shapes[2][0] if shapes[2:] else 1)
+        lanes = layout.tiles * layout.slices * layout.rows_in_tile * layout.steps
+        row = {"case": name, "batch": batch, "waves": layout.waves}
+        row["lanes"] = layout.rows * layout.children / lanes
+        for stage, cuts in ("sweep", (sweep, tiles)), ("weight", (blocks, sets)):
+            row[f"{stage}_tasks"] = count = math.prod(cuts)
+            row[f"{stage}_evenness"] = _evenness(cuts[0], count, layout.steps)
+        rows.append(row)
+    return rows
+
+
+def _in_onnx_runtime(case: Case, routing: str, contender: str) -> Callable[[], Any]:
     import onnxruntime
 
-    pose, activation, *weights = case.tensors
+    (pose, activation, *_), variable = case.tensors, case.routing.share_transform
     inputs = [
         keras.Input((None, *x.shape[2:]) if variable else x.shape[1:])
         for x in (pose, activation)
     ]
-    layer = case.layer
-    if contender != OURS:
-        layer = keras.layers.Lambda(
-            lambda x: case.contenders[contender](*x, *map(ops.array, weights)),
-            output_shape=lambda shapes: case.layer.compute_output_shape(shapes),
-        )
-    model = keras.Model(inputs, layer(inputs))
-    model([pose, activation])
-    with tempfile.TemporaryDirectory() as folder:
-        model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    baseline = case.routed_by(BASELINES.get(routing))
+    with contextlib.nullcontext() if contender == OURS else baseline:
+        model = keras.Model(inputs, case.layer(inputs))
+        model([pose, activation])
+        with tempfile.TemporaryDirectory() as folder:
+            model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
+            session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
     names = [given.name for given in session.get_inputs()]
     return lambda: session.run(None, dict(zip(names, (pose, activation), strict=True)))
 
 
-def onnx(cases: list[str], seconds: float) -> list[Row]:
+def onnx(cases: list[str], seconds: float, runs: int) -> list[Row]:
     """One example. With a shared transform, the model takes any number of children."""
     rows = []
     for name in cases:
         case = make_case(name, 1)
         if "svd" in case.contenders:
             continue  # ONNX has no decomposition, so there is no baseline.
-        variable = case.routing.share_transform
-        steps = {who: _in_onnx_runtime(case, who, variable) for who in case.contenders}
+        routing = SPECS[name].routing
+        steps = {who: _in_onnx_runtime(case, routing, who) for who in case.contenders}
         error = largest_error(*(step() for step in steps.values()))
         if not error < 1e-2:
             raise SystemExit(f"{name} differs from its baseline by {error}")
-        for who, ms in interleaved(steps, seconds).items():
-            rows.append({"case": name, "contender": who, "ms": ms, "error": error})
+        row = {"case": name, "batch": 1, "mode": "", "error": error}
+        for run in range(runs):
+            for who, ms in interleaved(steps, seconds).items():
+                rows.append(row | {"contender": who, "run": run, "ms": ms})
     return rows
 
 
@@ -117,5 +177,7 @@ def footprint(contender: str, mode: str, **shape: Any) -> list[Row]:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Callable] = {f.__name__: f for f in (speed, onnx, footprint)}
+    jobs: dict[str, Callable] = {
+        f.__name__: f for f in (speed, threads, tasks, onnx, footprint)
+    }
     print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -49,44 +48,38 @@ def interleaved(
 def largest_error(results: list, reference: list) -> float:
     arrays = (map(ops.convert_to_numpy, x) for x in (results, reference))
     pairs = zip(*arrays, strict=True)
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+    # Some gradients are zero, or only rounding error.
+    errors = [np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-4) for a, b in pairs]
+    return float(np.max(errors))
 
 
-def modes(case: Case, contender: str, backward: bool) -> tuple[str, ...]:
-    # In training a layer gets what plain `fit` gives it. XLA's SVD and eigh are slower
-    # by far.
-    plain = backward if contender == OURS else "svd" in case.contenders
-    return MODES[:1] if plain and not backend.on_accelerator() else MODES
+def modes(case: Case, contender: str) -> tuple[str, ...]:
+    # On a CPU, XLA's SVD and eigh are slower by far than TensorFlow's.
+    decomposes = "svd" in case.contenders and contender != OURS
+    return MODES[:1] if decomposes and not backend.on_accelerator() else MODES
 
 
-def _as_layer(function: Callable) -> Callable:
-    """For one example, what it costs to call a Keras layer is much of the time."""
-    layer = keras.layers.Lambda(lambda tensors: function(*tensors))
-    return lambda *tensors: layer(list(tensors))
-
-
-def race(case: Case, backward: bool, seconds: float) -> list[Row]:
-    """A row for each contender, in the better of its modes."""
+def race(case: Case, backward: bool, seconds: float, runs: int = 1) -> list[Row]:
+    """A row for each run of each contender in each of its modes."""
     rows: dict[str, Row] = {}
     steps, reference = {}, None
     for contender, function in case.contenders.items():
-        if contender == OURS:
-            function = functools.partial(function, training=backward)
-        elif not backward:
-            function = _as_layer(function)
-        for mode in modes(case, contender, backward):
-            step = make_step(function, case.tensors, mode, backward)
-            steps[f"{contender} {mode}"] = step
-            results = step()
-            row = {"mode": mode, "path": case.routing.path_taken}
+        for mode in modes(case, contender):
+            name, called = (
+                f"{contender} {mode}",
+                functools.partial(function, training=backward),
+            )
+            steps[name] = make_step(called, case.tensors, mode, backward)
+            results = steps[name]()
             reference = reference or results
             error = largest_error(results, reference)
             if not error < 1e-2:
                 raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
-            rows[f"{contender} {mode}"] = row | {"contender": contender, "error": error}
-    for name, ms in interleaved(steps, seconds, 0.05 if backward else 0.01).items():
-        rows[name]["ms"] = ms
-    for row in rows.values():
-        row["default_ms"] = rows[f"{row['contender']} {MODES[0]}"]["ms"]
-    slowest_first = sorted(rows.values(), key=lambda row: -row["ms"])
-    return list({row["contender"]: row for row in slowest_first}.values())
+            rows[name] = {"contender": contender, "mode": mode, "error": error}
+            rows[name]["path"] = case.routing.path_taken
+    turn = 0.05 if backward else 0.01
+    return [
+        rows[name] | {"run": run, "ms": ms}
+        for run in range(runs)
+        for name, ms in interleaved(steps, seconds, turn).items()
+    ]

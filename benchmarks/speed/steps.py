@@ -13,7 +13,7 @@ MODES = {"tensorflow": ("graph", "xla"), "jax": ("xla",), "torch": ("eager",)}[B
 Step = Callable[[], list[Any]]
 
 
-def _score(outputs: Sequence[Any]) -> Any:
+def score(outputs: Sequence[Any]) -> Any:
     # The sine gives every output a gradient of its own.
     return sum(ops.sum(ops.sin(y + 1)) for y in outputs)
 
@@ -37,8 +37,8 @@ def _tensorflow(function: Callable, tensors: list, mode: str, backward: bool) ->
         with tf.GradientTape() as tape:
             tape.watch(tensors)
             outputs = function(*tensors)
-            score = _score(outputs)
-        return [*outputs, *tape.gradient(score, tensors)]
+            total = score(outputs)
+        return [*outputs, *tape.gradient(total, tensors, unconnected_gradients="zero")]
 
     # As in `fit`, no step pays for matching its arguments to a trace.
     traced = run.get_concrete_function(*tensors)
@@ -57,7 +57,7 @@ def _jax(function: Callable, tensors: list, mode: str, backward: bool) -> Step:
 
     def scored(tensors: list) -> tuple[Any, Any]:
         outputs = function(*tensors)
-        return _score(outputs), outputs
+        return score(outputs), outputs
 
     @jax.jit
     def run(tensors: list) -> list[Any]:
@@ -77,7 +77,9 @@ def _torch(function: Callable, tensors: list, mode: str, backward: bool) -> Step
     def step() -> list[Any]:
         results = list(function(*tensors))
         if backward:
-            results += torch.autograd.grad(_score(results), tensors)
+            results += torch.autograd.grad(
+                score(results), tensors, materialize_grads=True
+            )
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         return results

@@ -36,12 +36,27 @@ def has_values(x: Tensor) -> bool:
     return True
 
 
+def widens_products(x: Tensor) -> bool:
+    return False
+
+
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     with jax.default_matmul_precision("highest"):
         return product(a, b)
 
 
-custom_gradient = jax.custom_gradient
+def custom_gradient(function: Callable) -> Callable:
+    def call(*inputs: Tensor) -> Tensor:
+        # Under `shard_map`, a gradient varies over the devices if any input does, and
+        # must have its input's type. Adding these zeros makes every input vary.
+        if len(inputs) > 1 and not all(map(has_values, inputs)):
+            zero = sum(jnp.zeros_like(x, shape=()) for x in inputs)
+            inputs = tuple(x + zero for x in inputs)
+        return jax.custom_gradient(function)(*inputs)
+
+    return call
+
+
 compiled = functools.lru_cache(maxsize=32)(jax.jit)
 recomputed = jax.checkpoint
 

@@ -84,17 +84,19 @@ def exporting() -> Iterator[None]:
         _exporting.reset(token)
 
 
-def _rounds_products() -> bool:
-    """NVIDIA's cards have TensorFloat-32 from compute capability 8 on."""
+def widens_products(x: Tensor) -> bool:
+    if _exporting.get() or not on_accelerator():
+        return False
+    # NVIDIA's cards have TensorFloat-32 from compute capability 8 on.
     details = map(tf.config.experimental.get_device_details, _accelerators())
     return tf.config.experimental.tensor_float_32_execution_enabled() and any(
-        x.get("compute_capability", (0,))[0] >= 8 for x in details
+        card.get("compute_capability", (0,))[0] >= 8 for card in details
     )
 
 
 def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     # No single op can be exempted from TensorFloat-32, except by its dtype.
-    if not _exporting.get() and on_accelerator() and _rounds_products():
+    if widens_products(a):
         return tf.cast(product(tf.cast(a, "float64"), tf.cast(b, "float64")), a.dtype)
     return product(a, b)
 

@@ -39,8 +39,7 @@ def has_values(x: Tensor) -> bool:
         return _is_ordinary(x)
 
 
-def _rounds_products(x: Tensor) -> bool:
-    """Whether a product of float32 tensors on `x`'s device would use TensorFloat-32."""
+def widens_products(x: Tensor) -> bool:
     if x.device.type != "cuda":
         return False
     settings = torch.backends.cuda.matmul
@@ -54,7 +53,7 @@ def precisely(product: Callable, a: Tensor, b: Tensor) -> Tensor:
     # Some of Keras's ops narrow float64, so the two dtypes may differ.
     dtype = torch.promote_types(a.dtype, b.dtype)
     # The switch is global, so turning it for a while would miss the backward pass.
-    if _rounds_products(a):
+    if widens_products(a):
         return product(a.double(), b.double()).to(dtype)
     return product(a.to(dtype), b.to(dtype))
 

@@ -40,15 +40,6 @@ class Children:
         # Votes may be followed by the poses that they were made from.
         self._wiring, self._tensors = wiring, tensors
 
-    @functools.cached_property
-    def _made(self) -> Tensors:
-        (pose, activation, *weights), transform = self._tensors, self._wiring.transform
-        if transform is None:
-            return to_rows(pose, 3), to_rows(activation, 1)
-        return self._wiring.geometry.votes(
-            lambda x, a: (transform.votes(x, tuple(weights)), a), pose, activation
-        )
-
     @property
     def _peers(self) -> Any:
         window, shape = self._wiring.geometry, ops.shape(self._tensors[1])[1:-1]
@@ -64,15 +55,32 @@ class Children:
         poses = self._tensors[:1] if self._wiring.transform else self._tensors[2:]
         return self._wiring.geometry.rows(poses[0]) if poses else None
 
-    @property
+    @functools.cached_property
     def activation(self) -> Tensor:
         """`[batch, children]`."""
-        return self._made[1]
+        activation = self._tensors[1]
+        if self._wiring.transform is None:
+            return to_rows(activation, 1)
+        return ops.squeeze(
+            self._wiring.geometry.rows(ops.expand_dims(activation, -1)), -1
+        )
 
-    @property
+    @functools.cached_property
     def votes(self) -> Tensor:
         """`[batch, parents, children, dim]`."""
-        return self._made[0]
+        (pose, activation, *weights), transform = self._tensors, self._wiring.transform
+        if transform is None:
+            return to_rows(pose, 3)
+        return self._wiring.geometry.votes(
+            lambda x, a: (transform.votes(x, tuple(weights)), a), pose, activation
+        )[0]
+
+    @property
+    def _parents(self) -> Any:
+        """Their number, without making the votes."""
+        if transform := self._wiring.transform:
+            return transform.vote_shape([x.shape for x in self._tensors[2:]])[0]
+        return ops.shape(self._tensors[0])[-3]
 
     @property
     def weighted_votes(self) -> Tensor:
@@ -93,8 +101,10 @@ class Children:
         """
         peers = self._peers
         if logits is None:
-            batch, parents, children, _ = ops.shape(self.votes)
-            even = ops.ones_like(self.activation) / ops.cast(parents, self.votes.dtype)
+            (batch, children), parents = ops.shape(self.activation), self._parents
+            even = ops.ones_like(self.activation) / ops.cast(
+                parents, self.activation.dtype
+            )
             if peers:
                 ones = ops.transpose(ops.ones_like(even))
                 even = even / ops.transpose(peers(ones, "sum"))
@@ -124,11 +134,14 @@ class Algorithm:
             a linear transform's votes are never made. With `"children"` they also
             weigh each child or read its pose, which takes a built-in transform. With
             `"votes"` they read every vote.
+        suits_accelerators: Whether `portable`, which is tuned for a CPU, also costs a
+            GPU less than `batch_first` does, by `benchmarks/gpu_counts.py`.
     """
 
     portable: Any = None
     kernels: Any = None
     needs: ClassVar[Literal["sums", "children", "votes"]] = "votes"
+    suits_accelerators: ClassVar[bool] = False
 
     @property
     def compiles_well(self) -> bool:
@@ -141,7 +154,7 @@ class Algorithm:
         return False
 
     def batch_first(self, children: Children, *tensors: Tensor) -> Tensors:
-        """The portable path for exports, and for batches too small to be the last axis.
+        """The portable path for exports, for accelerators and for the smallest batches.
 
         It is the reference, unless that does not convert or has no finite gradient.
         """

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from keras import ops
 
@@ -119,12 +120,14 @@ class Window(Geometry):
         }[self.padding]
 
     def output_grid(self, grid: Sequence[int | None]) -> tuple:
-        return tuple(
-            None
-            if size is None
-            else (size + sum(self.margins(axis)) - self.reach(axis) - 1) // stride + 1
-            for axis, (size, stride) in enumerate(zip(grid, self.strides, strict=True))
-        )
+        def windows(axis: int, size: Any) -> Any:
+            room = size + sum(self.margins(axis)) - self.reach(axis) - 1
+            count = room // self.strides[axis] + 1
+            # The layers refuse a known length that is too short. A graph may learn of
+            # one only as it runs, and then finds no window.
+            return ops.maximum(count, 0) if ops.is_tensor(count) else count
+
+        return tuple(None if n is None else windows(i, n) for i, n in enumerate(grid))
 
     def transforms(self, types: int) -> int:
         return math.prod(self.kernel_size) * types

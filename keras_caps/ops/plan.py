@@ -41,9 +41,10 @@ def known(size: object) -> int:
     return size if isinstance(size, int) else _USUAL_SIZE
 
 
-def _block_size(count: int, numbers_each: int, fewest: int = 1) -> int | None:
+def _block_size(
+    budget: int, count: int, numbers_each: int, fewest: int = 1
+) -> int | None:
     """How many of `count` items go in a block. None keeps them all together."""
-    budget = ACCELERATOR_BLOCK if backend.on_accelerator() else CPU_BLOCK
     if count <= fewest or count * numbers_each <= MOST_BLOCKS_HELD * budget:
         return None
     most = max(fewest, budget // numbers_each)
@@ -78,6 +79,11 @@ class Plan:
     votes: Literal["shared", "whole", "by_child"]
     couplings: bool
     objective: bool
+    on_accelerator: bool
+
+    @property
+    def _budget(self) -> int:
+        return ACCELERATOR_BLOCK if self.on_accelerator else CPU_BLOCK
 
     def __call__(self, pose: Tensor, activation: Tensor, *tensors: Tensor) -> Tensors:
         weights, settings = self.wiring.split(tensors)
@@ -132,7 +138,9 @@ class Plan:
         # Windows compete for children, so a block is a few whole examples.
         grid = window.output_grid([known(size) for size in pose.shape[1:-2]])
         size = _block_size(
-            known(pose.shape[0]), math.prod(grid) * children * parents * dim
+            self._budget,
+            known(pose.shape[0]),
+            math.prod(grid) * children * parents * dim,
         )
         tensors = *(_repeated(w, children) for w in weights), *settings
         if size is None:
@@ -157,6 +165,8 @@ class Plan:
         parents, dim = weights[0].shape[-2:]
         folds = (
             self.algorithm.needs != "votes"
+            # There, the weights would be in the products that need full precision.
+            and not self.on_accelerator
             and vote is linear_votes
             and child_dim <= 2 * dim
             and known(batch) >= SMALLEST_FOLDED_BATCH
@@ -164,7 +174,7 @@ class Plan:
         size = None
         if isinstance(children, int) and peers is None:
             each = parents * (child_dim if folds else dim) * known(batch)
-            size = _block_size(children, each, FEWEST_CHILDREN_IN_BLOCK)
+            size = _block_size(self._budget, children, each, FEWEST_CHILDREN_IN_BLOCK)
         if folds:
             return FoldedVotes(pose, activation, weights[0], peers, size)
         if size is not None and self.algorithm.needs != "children":

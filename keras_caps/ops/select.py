@@ -14,7 +14,7 @@ from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import from_rows, to_rows
 from keras_caps.ops.geometry import Grid, Window
-from keras_caps.ops.plan import Plan, known
+from keras_caps.ops.plan import ACCELERATOR_BLOCK, MOST_BLOCKS_HELD, Plan, known
 from keras_caps.ops.transforms import Linear
 from keras_caps.ops.vectors import widen
 
@@ -167,20 +167,31 @@ def _portable(
     wiring: Wiring,
     tensors: Tensors,
     options: Options,
-    plain: bool,
+    for_export: bool,
 ) -> Function:
-    """The portable path's best form. A `plain` one has no loop, for converters."""
-    geometry, transform = wiring.geometry, wiring.transform
+    """The portable path's best form. That for an export is the same on every device."""
+    geometry, transform, shape = (
+        wiring.geometry,
+        wiring.transform,
+        _shape(wiring, tensors),
+    )
     has_one_transform = (
         transform is not None
         and tensors[2].shape[0] == 1
         and not isinstance(geometry, Window)
         and not (isinstance(geometry, Grid) and geometry.entries)
     )
-    extras = options.couplings, options.objective
+    on_accelerator = not for_export and backend.on_accelerator(tensors[0])
+    extras = options.couplings, options.objective, on_accelerator
     if has_one_transform and type(transform) is Linear and algorithm.needs != "votes":
         return Plan(algorithm, wiring, "shared", *extras)
-    keeps_batch_first = plain or (has_one_transform and algorithm.needs == "children")
+    is_held_whole = shape.size <= MOST_BLOCKS_HELD * ACCELERATOR_BLOCK
+    keeps_batch_first = (
+        for_export  # Converters take no loops.
+        or shape.is_few
+        or (has_one_transform and algorithm.needs == "children")
+        or (on_accelerator and is_held_whole and not algorithm.suits_accelerators)
+    )
     if keeps_batch_first and not options.objective:
         count = len(tensors)
         return _Formulas(algorithm, "batch_first", wiring, count, options.couplings)
@@ -214,9 +225,9 @@ def _in_framework(
         fast = _Recomputed(fast)
     if backend.in_graph() and not options.training:
         # This may be an export, and converters take neither XLA calls nor loops.
-        return (
-            backend.swapped(fast, plain, compile_it) if large or compile_it else plain
-        )
+        # An accelerator's products may differ too, and must stay out of the file.
+        differs = large or compile_it or backend.on_accelerator()
+        return backend.swapped(fast, plain, compile_it) if differs else plain
     return backend.compiled(fast) if compile_it else fast
 
 
@@ -249,8 +260,8 @@ def run(
         plain = fast
     else:
         tensors = tensors[: 2 + wiring.weight_count]
-        fast = _portable(algorithm, wiring, tensors, options, plain=shape.is_few)
-        plain = _portable(algorithm, wiring, tensors, options, plain=True)
+        fast = _portable(algorithm, wiring, tensors, options, for_export=False)
+        plain = _portable(algorithm, wiring, tensors, options, for_export=True)
     if path == "kernel":
         from keras_caps.backend.native import threads
         from keras_caps.ops.fused.passes import passes

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from keras import ops
 
 from keras_caps.backend import Tensor
-from keras_caps.ops.vectors import first_maximum, matmul
+from keras_caps.ops.vectors import agreement, first_maximum, matmul
 
 # G^512, applied three times: at s2 / s1 = 0.99 that leaves 4e-14 of the second
 # vector, and the gradient's series of 1,024 terms is within 1e-9.
@@ -62,10 +62,6 @@ def normalized(x: Tensor) -> Tensor:
     return x * ((1 - vanished) * ops.rsqrt(squared + vanished))
 
 
-def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
-    return ops.squeeze(matmul(matrix, ops.expand_dims(vector, -1)), -1)
-
-
 def _diagonal(matrix: Tensor) -> Tensor:
     *leading, _, dim = ops.shape(matrix)
     return ops.reshape(matrix, (*leading, dim * dim))[..., :: dim + 1]
@@ -89,15 +85,15 @@ def by_squaring(gram: Tensor) -> Eigenpair:
     # Any fixed start can be orthogonal to the answer. The largest column cannot.
     vector = first_maximum(_diagonal(power))
     for _ in range(3):
-        vector = _apply(power, vector)
+        vector = agreement(power, vector)
     vector = normalized(vector)
-    share = dot(vector, _apply(powers[0], vector))
+    share = dot(vector, agreement(powers[0], vector))
 
     def solve(x: Tensor) -> Tensor:
         # 1 / (1 - q) = (1 + q)(1 + q^2)(1 + q^4)..., from the powers already made.
         top = share
         for power, rescaling in zip(powers, [*rescalings, 1.0], strict=True):
-            x = x + _apply(power, x) * inverse(top)
+            x = x + agreement(power, x) * inverse(top)
             top = top * top * rescaling
         return x
 
@@ -118,7 +114,7 @@ def by_svd(votes: Tensor) -> Eigenpair:
     def solve(x: Tensor) -> Tensor:
         gaps = ops.relu(1 - shares * inverse(share) - _SMALLEST_GAP) + _SMALLEST_GAP
         # With fewer children than dimensions, the missing rows have a gap of 1.
-        extra = _apply(rows, x) * (1 / gaps - 1)
-        return x + _apply(ops.swapaxes(rows, -1, -2), extra)
+        extra = agreement(rows, x) * (1 / gaps - 1)
+        return x + agreement(ops.swapaxes(rows, -1, -2), extra)
 
     return Eigenpair(rows[..., 0, :] * whole, share, scale, solve)

@@ -39,11 +39,15 @@ def einsum(subscripts: str, a: Tensor, b: Tensor) -> Tensor:
 
 def pooled(shares: Tensor, votes: Tensor) -> Tensor:
     """`einsum("...n,...nd->...d")`, as a product that converters keep as one op."""
+    if backend.widens_products(votes):  # A sum is exact too, and stays in float32.
+        return ops.sum(ops.expand_dims(shares, -1) * votes, axis=-2)
     return ops.squeeze(matmul(ops.expand_dims(shares, -2), votes), -2)
 
 
 def agreement(votes: Tensor, vector: Tensor) -> Tensor:
     """`einsum("...nd,...d->...n")`, as a product that converters keep as one op."""
+    if backend.widens_products(votes):
+        return ops.sum(votes * ops.expand_dims(vector, -2), axis=-1)
     return ops.squeeze(matmul(votes, ops.expand_dims(vector, -1)), -1)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import keras_caps as kc
+from keras_caps.backend.native import memory
 from tests import backends, oracles
 from tests import layer_oracles as np_layers
 from tests.backends import BACKEND, arrays, assert_all_close
@@ -235,6 +236,76 @@ def test_tensorflow_differentiates_a_vectorized_map(name):
         scores = tf.vectorized_map(score, poses[:, None])
     along = np.sum(tape.gradient(scores, poses) * DIRECTION)
     assert along == pytest.approx(slope(expected).sum(), abs=1e-3)
+
+
+@on("tensorflow")
+def test_tensorflows_check_for_nan_raises_no_false_alarm():
+    import tensorflow as tf
+
+    # The kernel's memory is reused, so an array of NaN lies where it saves its state.
+    memory.empty((2**16,)).fill(np.nan)
+    layers = [keras.Input((100, 4)), kc.EMRouting(3, 5), kc.CapsuleActivation()]
+    model = keras.Sequential(layers)
+    model.compile("sgd", "mse")
+    poses = np.float32(np.random.default_rng(0).normal(size=(32, 100, 4)))
+    tf.debugging.enable_check_numerics()
+    try:
+        history = model.fit(poses, np.zeros((32, 3)), verbose=0).history
+    finally:
+        tf.debugging.disable_check_numerics()
+    assert np.isfinite(history["loss"]) and model.layers[0].path_taken == "kernel"
+
+
+@on("jax")
+@pytest.mark.parametrize("transform", ["shard_map", "pmap", "vmap"])
+@pytest.mark.parametrize("name", ROUTINGS[:2])
+def test_jax_differentiates_a_mapped_layer_and_names_its_path(name, transform):
+    import jax
+
+    layer, axis = cases.ROUTINGS[name](), jax.sharding.PartitionSpec("batch")
+
+    def score(poses):
+        return layer(poses)[1]
+
+    score(POSES)
+    expected = jax.grad(lambda x: score(x).sum())(POSES)
+    if transform == "shard_map":
+        mesh = jax.sharding.Mesh(jax.devices()[:1], ["batch"])
+        mapped = jax.shard_map(score, mesh=mesh, in_specs=axis, out_specs=axis)
+        found = jax.jit(jax.grad(lambda x: mapped(x).sum()))(POSES)
+    else:
+        found = getattr(jax, transform)(jax.grad(lambda x: score(x).sum()))(
+            POSES[None]
+        )[0]
+    assert_all_close(found, expected, 1e-3)
+    assert layer.path_taken == "portable"
+
+
+@on("jax")
+def test_jax_stores_and_loads_a_compiled_kernel_call(tmp_path):
+    import jax
+    from jax.experimental import serialize_executable
+    from jax.experimental.compilation_cache import compilation_cache
+
+    score, expected = scorer("dynamic", compute_path="kernel")
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    lowered = jax.jit(score).lower(POSES)
+    before = {name: getattr(jax.config, name) for name in options}
+    try:
+        for pair in options.items():
+            jax.config.update(*pair)
+        compilation_cache.reset_cache()
+        stored = serialize_executable.serialize(lowered.compile())
+    finally:
+        for pair in before.items():
+            jax.config.update(*pair)
+        compilation_cache.reset_cache()
+    assert "keras_caps" in lowered.as_text() and list(tmp_path.iterdir())
+    loaded = serialize_executable.deserialize_and_load(*stored)
+    assert_all_close(loaded(POSES), expected(POSES))
 
 
 @on("jax")

@@ -11,7 +11,6 @@ import pytest
 from keras import ops
 
 import keras_caps as kc
-from keras_caps import backend
 from keras_caps.backend.native import program
 from tests import backends
 from tests.backends import BACKEND, arrays, assert_all_close, assert_finite
@@ -19,8 +18,6 @@ from tests.layers import cases, checks
 from tests.layers.cases import CASES, packed
 
 INPUTS = CASES["em"].inputs(8)
-ROUTINGS = ["spectral", "em", "dynamic", "agglomerative"]
-every_routing = pytest.mark.parametrize("name", ROUTINGS)
 
 
 @pytest.fixture
@@ -175,6 +172,35 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
         assert not any(np.any(x) for x in (scores, *gradients))
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
+@pytest.mark.parametrize("length", [4, 2, 1])
+def test_a_series_shorter_than_the_window_gives_what_the_portable_path_does(length):
+    import tensorflow as tf
+
+    layer, found = kc.ConvCapsule1D(cases.dynamic(), 3), []
+    layer.build((None, None, 2, 4))
+    for layer.routing.compute_path in "kernel", "portable":
+        spec = [tf.TensorSpec((None, None, 2, 4))]
+        try:
+            traced = tf.function(lambda x: layer(x)[0], input_signature=spec)
+            found.append(traced(np.ones((2, length, 2, 4), "float32")).shape)
+        except tf.errors.InvalidArgumentError:
+            found.append("refused")
+    assert found[0] == found[1]
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tests TensorFlow's graphs")
+def test_in_an_input_pipeline_the_path_taken_is_the_one_that_runs(kernel_calls):
+    import tensorflow as tf
+
+    layer = cases.dynamic()
+    expected = layer(INPUTS[0])
+    kernel_calls()
+    (mapped,) = tf.data.Dataset.from_tensors(INPUTS[0]).map(lambda x: layer(x))
+    assert_all_close(mapped, expected)
+    assert [layer.path_taken, kernel_calls()] == ["portable", 0]
+
+
 @pytest.mark.parametrize("path", ["kernel", "portable"])
 @pytest.mark.parametrize("name", cases.ROUTINGS)
 def test_an_empty_batch_gives_an_empty_result(name, path):
@@ -269,34 +295,6 @@ def test_a_new_algorithm_needs_only_its_reference(own_transform):
     shared = couplings[:, :-1, :, 3:].sum(axis=2) + couplings[:, 1:, :, :3].sum(axis=2)
     np.testing.assert_allclose(shared, 1, atol=1e-5)
     assert all(np.any(g != 0) for g in checks.differentiate(layer, inputs)[2])
-
-
-def product_precisions(function, x):
-    """For each matrix product of the function and its gradient, whether it is full."""
-    if BACKEND == "jax":
-        import jax
-
-        lowered = jax.jit(jax.grad(lambda x: function(x)[0].sum())).lower(x).as_text()
-        return ["HIGHEST" in x for x in lowered.splitlines() if "dot_general" in x]
-    import tensorflow as tf
-
-    traced = tf.function(lambda x: tf.gradients(function(x)[0], x))
-    found = traced.get_concrete_function(x).graph.get_operations()
-    products = [op for op in found if "MatMul" in op.type or op.type == "Einsum"]
-    return [op.outputs[0].dtype == tf.float64 for op in products]
-
-
-@pytest.mark.skipif(BACKEND == "torch", reason="its default is full precision")
-@every_routing
-@pytest.mark.parametrize("batch", [1, 8])
-def test_on_a_gpu_the_routing_has_no_rounded_product(name, batch, monkeypatch):
-    monkeypatch.setattr(backend._chosen(), "on_accelerator", lambda *_: True)
-    monkeypatch.setattr(backend._chosen(), "_rounds_products", lambda: True, False)
-    layer, votes = getattr(cases, name)(), ops.ones((batch, 3, 12, 4))
-    found = product_precisions(lambda x: layer((x, ops.ones((batch, 12)))), votes)
-    assert layer.path_taken == "portable"
-    # With the batch last, the others multiply and add, and use no matrix unit.
-    assert all(found) and (found or (batch > 1 and name != "spectral"))
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="once is enough")

@@ -23,6 +23,7 @@ class ExpectationMaximisation(Algorithm):
     inverse_temperature: float
     normalize_cost: bool
     variance_floor: float
+    suits_accelerators = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)

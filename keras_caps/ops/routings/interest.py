@@ -11,7 +11,13 @@ from keras import ops
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.vectors import direction_and_length, einsum, squashed_length
+from keras_caps.ops.vectors import (
+    agreement,
+    direction_and_length,
+    einsum,
+    pooled,
+    squashed_length,
+)
 from keras_caps.ops.votes import Routed, Votes
 
 _EXCLUDED_LOGIT = -1e30  # its coupling is 0
@@ -35,13 +41,13 @@ def _first_logits(table: Tensor, present: Tensor, adaptive: bool) -> Tensor:
 def _pool(couplings: Tensor, votes: Tensor) -> Tensor:
     if votes.shape[1] == 1:
         return einsum("bpn,bnd->bpd", couplings, votes[:, 0])
-    return einsum("bpn,bpnd->bpd", couplings, votes)
+    return pooled(couplings, votes)
 
 
 def _agreement(votes: Tensor, vector: Tensor) -> Tensor:
     if votes.shape[1] == 1:
         return einsum("bnd,bpd->bpn", votes[:, 0], vector)
-    return einsum("bpnd,bpd->bpn", votes, vector)
+    return agreement(votes, vector)
 
 
 @dataclasses.dataclass(frozen=True)

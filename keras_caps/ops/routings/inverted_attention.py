@@ -12,7 +12,7 @@ from keras import ops
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.vectors import einsum
+from keras_caps.ops.vectors import agreement, pooled
 from keras_caps.ops.votes import Routed, Votes
 
 EPSILON = 1e-5  # of the layer norm
@@ -41,11 +41,11 @@ class InvertedAttention(Algorithm):
         logits = None  # [batch, parents, children]
         for remaining in reversed(range(self.iterations)):
             couplings = children.softmax(logits)
-            total = einsum("bpn,bpnd->bpd", couplings, votes)
+            total = pooled(couplings, votes)
             pose = _standardized(total, -1) * gamma + beta
             if remaining:
                 query = pose / math.sqrt(gamma.shape[0])
-                logits = einsum("bpnd,bpd->bpn", votes, query)
+                logits = agreement(votes, query)
         return pose, 1 + 0 * ops.sum(pose, axis=-1), couplings
 
     def portable(self, votes: Votes, gamma: Tensor, beta: Tensor) -> Routed:

@@ -11,7 +11,12 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.vectors import direction_and_length, einsum, saturated_length
+from keras_caps.ops.vectors import (
+    agreement,
+    direction_and_length,
+    pooled,
+    saturated_length,
+)
 from keras_caps.ops.votes import Routed, Votes
 
 
@@ -31,9 +36,9 @@ class SelfAttention(Algorithm):
         votes = children.weighted_votes
         # The logits are the row sums of the votes' Gram matrix, which is never formed.
         query = ops.sum(votes, axis=2) / math.sqrt(votes.shape[-1])
-        couplings = children.softmax(einsum("bpnd,bpd->bpn", votes, query))
+        couplings = children.softmax(agreement(votes, query))
         bias = _for_each_child(tensors[0], ops.shape(votes)[2])
-        total = einsum("bpn,bpnd->bpd", couplings + bias, votes)
+        total = pooled(couplings + bias, votes)
         pose, length = direction_and_length(total, axis=-1)
         return pose, saturated_length(ops.squeeze(length, -1)), couplings
 

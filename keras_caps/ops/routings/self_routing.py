@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.algorithm import Algorithm, Children
-from keras_caps.ops.vectors import einsum
+from keras_caps.ops.vectors import einsum, pooled
 from keras_caps.ops.votes import Routed, Votes
 
 EPSILON = 1e-7
@@ -37,7 +37,7 @@ class SelfRouted(Algorithm):
         couplings = children.softmax(logits)
         shares = couplings * ops.expand_dims(children.activation, 1)
         weight = ops.sum(shares, axis=-1)  # [batch, parents]
-        total = einsum("bpn,bpnd->bpd", shares, children.votes)
+        total = pooled(shares, children.votes)
         pose = total / ops.expand_dims(weight + EPSILON, -1)
         mass = ops.sum(children.activation, -1, keepdims=True)
         return pose, weight / (mass + EPSILON) + 0 * ops.sum(pose, axis=-1), couplings

@@ -11,7 +11,13 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks, select, top_eigenpair
 from keras_caps.ops.algorithm import Algorithm, Children
 from keras_caps.ops.top_eigenpair import Eigenpair, dot, inverse, normalized, orthogonal
-from keras_caps.ops.vectors import direction_and_length, einsum, gram, matmul, pooled
+from keras_caps.ops.vectors import (
+    agreement,
+    direction_and_length,
+    gram,
+    matmul,
+    pooled,
+)
 from keras_caps.ops.votes import Routed, Votes
 
 SOLVERS = ("auto", "svd")
@@ -66,14 +72,14 @@ class Spectral(Algorithm):
         pose = _oriented(rows[..., 0, :], ops.sum(votes, axis=2), inverse(energy))
         ratio = singular[..., :1] ** 2 * inverse(energy)
         pose = pose * ops.cast(ratio > 0, pose.dtype)
-        couplings = _shares(einsum("bpnd,bpd->bpn", votes, pose), -1)
+        couplings = _shares(agreement(votes, pose), -1)
         return pose, ops.squeeze(ratio, -1), couplings
 
     def batch_first(self, children: Children, *tensors: Tensor) -> Tensors:
         """The reference cannot stand in, since converters have no SVD."""
         votes = children.weighted_votes
         pose, ratio = _split(self._from_matrices(votes))
-        couplings = _shares(einsum("bpnd,bpd->bpn", votes, pose), -1)
+        couplings = _shares(agreement(votes, pose), -1)
         return pose, ops.squeeze(ratio, -1), couplings
 
     def portable(self, votes: Votes) -> Routed:

@@ -14,7 +14,7 @@ from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops import checks, gaussians
 from keras_caps.ops.algorithm import Algorithm, Children
 from keras_caps.ops.axes import batch_first, batch_last
-from keras_caps.ops.vectors import einsum
+from keras_caps.ops.vectors import agreement, pooled
 from keras_caps.ops.votes import Routed, Votes
 
 # The asymptotic series of the digamma function is evaluated this far to the right.
@@ -58,6 +58,7 @@ class Variational(Algorithm):
     """It gives the mean and the activation's logit, which the layer then normalises."""
 
     iterations: int
+    suits_accelerators = True
 
     def __post_init__(self) -> None:
         checks.positive_int("iterations", self.iterations)
@@ -69,11 +70,11 @@ class Variational(Algorithm):
             couplings = children.softmax(logits)
             shares = couplings * ops.expand_dims(children.activation, 1)
             weight = ops.sum(shares, axis=-1, keepdims=True)
-            mean = einsum("bpn,bpnd->bpd", shares, votes) / (1 + weight)
+            mean = pooled(shares, votes) / (1 + weight)
             squares = ops.square(votes - ops.expand_dims(mean, 2))
-            fit = posterior(weight, mean, einsum("bpn,bpnd->bpd", shares, squares))
+            fit = posterior(weight, mean, pooled(shares, squares))
             if remaining:
-                logits = fit.prior - einsum("bpnd,bpd->bpn", squares, fit.precision)
+                logits = fit.prior - agreement(squares, fit.precision)
         return mean, fit.activation_logit, couplings
 
     def portable(self, votes: Votes) -> Routed:
