@@ -18,6 +18,7 @@ with keras_caps_cli.job("image_classification") as flags:
 
     import keras_caps
     from keras_caps.experiments import train_image_classifier
+    from keras_caps.settings import ALGORITHMS
 
     def build(shape: tuple, classes: int, *, network: str, **options: Any) -> Any:
         """The default network, written out. Change it here to try one of your own."""
@@ -37,9 +38,15 @@ with keras_caps_cli.job("image_classification") as flags:
             x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
 
         # One more makes capsules of them: a pair, (pose, activation).
-        squashed = "dynamic", "spectral", "self-attention", "variational", "interest"
-        kind = "squash" if routing in squashed else "sigmoid"
-        x = keras_caps.PrimaryConvCapsule2D(types, 16, 3, strides=2, activation=kind)(x)
+        kind = "squash" if ALGORITHMS[routing].squashed else "sigmoid"
+        x = keras_caps.PrimaryConvCapsule2D(
+            types,
+            16,
+            3,
+            strides=2,
+            activation=kind,
+            as_published=options.get("as_published", False),
+        )(x)
         x = keras_caps.CapsuleDropout(dropout)(keras_caps.FlattenCapsules()(x))
 
         # They vote for a capsule for each class, whose activation is its score.

@@ -21,7 +21,7 @@ with keras_caps_cli.job("phenotyping") as flags:
     ) -> Any:
         """The network's capsules, written out. Change them here to try your own."""
         # Convolutions over the hours have made one vector of features for each stay.
-        x = keras_caps.PrimaryCapsule(*primary)(features)
+        x = keras_caps.PrimaryCapsule(*primary, as_published=True)(features)
 
         # `routing` is keras_caps.SpectralCapsule, or --model, with the flags' settings.
         # The last layer has a capsule for each label, whose name gives access to poses.

@@ -25,10 +25,11 @@ flags = parser.parse_args()
 def capsule_u_net(features: Any) -> Any:
     def convolve(x: Any, types: int, size: int, strides: int = 1) -> Any:
         routing = keras_caps.layers.ROUTINGS[flags.routing](types, 8)
-        x = keras_caps.ConvCapsule2D(routing, size, strides=strides, padding="same")(x)
-        return keras_caps.CapsuleNormalization()(x)
+        return keras_caps.ConvCapsule2D(routing, size, strides=strides, padding="same")(
+            x
+        )
 
-    fine = keras_caps.PrimaryConvCapsule2D(2, 8, activation="squash")(features)
+    fine = keras_caps.PrimaryConvCapsule2D(2, 8)(features)
     coarse = convolve(fine, 4, 3, strides=2)
     coarse = keras_caps.AddCapsules()([coarse, convolve(coarse, 4, 3)])
     both = keras_caps.ConcatenateCapsules()(

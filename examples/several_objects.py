@@ -48,6 +48,7 @@ with keras_caps_cli.job("several_objects") as flags:
             eta=chosen["sharpness"],
             transform="linear",
             return_couplings=True,
+            as_published=True,  # unscaled, so that a nearly blank window stays faint
         )
         head = keras_caps.ClassCapsule(routing, coordinate_addition=False)
 

@@ -33,7 +33,7 @@ with keras_caps_cli.job("shapes") as flags:
         x = layers.Reshape((6, 6, -1))(x)
 
         # A capsule for each cell. `routing` shares them out among four wholes: it is
-        # keras_caps.AgglomerativeRouting(4, 16), or what the flags make of it.
+        # keras_caps.AgglomerativeRouting(4, 16, as_published=True), by default.
         parts = keras_caps.PrimaryConvCapsule2D(1, primary_dim, activation="squash")(x)
         wholes = routing(keras_caps.FlattenCapsules()(parts))
 

@@ -22,7 +22,7 @@ with keras_caps_cli.job("tune") as flags:
         # The tuner draws the number and size of the primary capsules, the dropout, and
         # `routing`: one of the routing layers, with a transform and its own settings.
         count, dim = primary
-        x = keras_caps.PrimaryCapsule(count, dim)(x)
+        x = keras_caps.PrimaryCapsule(count, dim, as_published=True)(x)
         for name, parents in sizes.items():
             x = keras_caps.CapsuleDropout(dropout)(x) if dropout else x
             x = routing(parents, name=name)(x)

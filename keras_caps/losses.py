@@ -16,19 +16,29 @@ from keras_caps.ops import checks
 __all__ = ["MarginLoss", "SpreadLoss"]
 
 
-def _present_and_absent(
-    loss: keras.losses.Loss, labels: Any, scores: Tensor
-) -> tuple[Tensor, Tensor]:
-    # Keras leaves a Python list as a list of scalar tensors.
-    labels = ops.convert_to_tensor(labels)
-    if not fit_scores(tuple(labels.shape), tuple(scores.shape)):
-        raise ValueError(
-            "Expected class numbers of shape [batch], or labels of shape [batch, "
-            f"classes]. Received: y_true.shape={tuple(labels.shape)}, "
-            f"y_pred.shape={tuple(scores.shape)}"
+class _LabelLoss(keras.losses.Loss):
+    """A loss that reads labels in each of their forms."""
+
+    def __init__(self, negative_labels: str | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.negative_labels = checks.one_of(
+            "negative_labels", negative_labels, (None, "unknown", "absent")
         )
-    present, absent = present_and_absent(loss, labels, scores)
-    return present + zero_or_nan(scores), absent
+
+    def _present_and_absent(self, labels: Any, scores: Tensor) -> tuple[Tensor, Tensor]:
+        # Keras leaves a Python list as a list of scalar tensors.
+        labels = ops.convert_to_tensor(labels)
+        if not fit_scores(tuple(labels.shape), tuple(scores.shape)):
+            raise ValueError(
+                "Expected class numbers of shape [batch], or labels of shape [batch, "
+                f"classes]. Received: y_true.shape={tuple(labels.shape)}, "
+                f"y_pred.shape={tuple(scores.shape)}"
+            )
+        present, absent = present_and_absent(self, labels, scores, self.negative_labels)
+        return present + zero_or_nan(scores), absent
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "negative_labels": self.negative_labels}
 
 
 def _scores(y_pred: Any) -> Tensor:
@@ -41,7 +51,7 @@ def _scores(y_pred: Any) -> Tensor:
 
 
 @saveable
-class MarginLoss(keras.losses.Loss):
+class MarginLoss(_LabelLoss):
     """CapsNet's loss, summed over the classes.
 
     `y * max(0, upper - a)^2 + absent_weight * (1 - y) * max(0, a - lower)^2`
@@ -55,6 +65,9 @@ class MarginLoss(keras.losses.Loss):
         upper: The activation that a present class should reach.
         lower: The activation that an absent class should stay under.
         absent_weight: The weight of the absent classes.
+        negative_labels: Whether a class's negative label means `"unknown"` or
+            `"absent"`. By default it is unknown, but a batch whose labels are all 1 or
+            negative could mean either, and is refused.
 
     Example:
 
@@ -72,9 +85,10 @@ class MarginLoss(keras.losses.Loss):
         upper: float = 0.9,
         lower: float = 0.1,
         absent_weight: float = 0.5,
+        negative_labels: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(negative_labels, **kwargs)
         if (
             not all(map(checks.is_number, (lower, upper)))
             or not 0 <= lower < upper <= 1
@@ -88,7 +102,7 @@ class MarginLoss(keras.losses.Loss):
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         y_pred = _scores(y_pred)
-        present, absent = _present_and_absent(self, y_true, y_pred)
+        present, absent = self._present_and_absent(y_true, y_pred)
         too_low = present * ops.square(ops.relu(self.upper - y_pred))
         too_high = absent * ops.square(ops.relu(y_pred - self.lower))
         return ops.sum(too_low + self.absent_weight * too_high, axis=-1)
@@ -103,7 +117,7 @@ class MarginLoss(keras.losses.Loss):
 
 
 @saveable
-class SpreadLoss(keras.losses.Loss):
+class SpreadLoss(_LabelLoss):
     """The loss of matrix capsules: `sum max(0, margin - (a_present - a_absent))^2`.
 
     It reads labels as `MarginLoss` does. A single class needs `multi_label`.
@@ -114,6 +128,7 @@ class SpreadLoss(keras.losses.Loss):
             `0.5 - margin / 2` stands in for one more absent class, and
             `0.5 + margin / 2` for one more present class, so that an example with all
             labels or none counts too, and scores compare between examples.
+        negative_labels: As for `MarginLoss`.
 
     Example:
 
@@ -130,9 +145,10 @@ class SpreadLoss(keras.losses.Loss):
         margin: float | SpreadMargin = 0.9,
         *,
         multi_label: bool = False,
+        negative_labels: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(negative_labels, **kwargs)
         if not isinstance(margin, SpreadMargin) and not (
             checks.is_number(margin) and margin > 0
         ):
@@ -154,7 +170,7 @@ class SpreadLoss(keras.losses.Loss):
         margin = self.margin
         if isinstance(margin, SpreadMargin):
             margin = ops.cast(margin.current_margin(), y_pred.dtype)
-        present, absent = _present_and_absent(self, y_true, y_pred)
+        present, absent = self._present_and_absent(y_true, y_pred)
         high = low = y_pred
         if self.multi_label:
             one = ops.ones_like(y_pred[..., :1])

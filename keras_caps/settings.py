@@ -81,7 +81,8 @@ class Registered:
     A setting is passed to the layer as the keyword of the same name. A routing that is
     not `searched` takes part only in a search that names it. The image networks give
     a `squashed` one squashed children, and leave the votes' scale free for the others.
-    One that is `exclusive` has activations that sum to one, for cross-entropy.
+    As published, one that is `exclusive` has activations that sum to one, and so trains
+    with cross-entropy.
     """
 
     def __init__(
@@ -347,6 +348,10 @@ IMAGES = Task(
                 (2, 4, 8), by={"capsnet": 32, "matrix": 8, "efficient": 16}),
         CAPSULE_DIM(16, search=(4, 9, 16)),
         CAPSULE_DROPOUT(0.0, search=(0.0, 0.1, 0.3)),
+        Setting("as_published", False, SWITCH,
+                "the capsule layers as their papers have them, with no scaling",
+                by=dict.fromkeys(("capsnet", "matrix", "efficient"), True),
+                unused_by=("plain",)),
         *_routing_settings(
             TRANSFORM("linear", by={"matrix": "matrix"}),
             # The layer's defaults make the hard choices that grouping needs.

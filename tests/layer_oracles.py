@@ -8,9 +8,9 @@ import math
 import numpy as np
 from scipy.special import expit, softmax
 
-from tests import oracles
+from tests import oracles, scaled_oracles
 
-# In a convolution these route each window by itself.
+# Even as published, in a convolution these route each window by itself.
 WITHIN_WINDOWS = "SelfAttentionRouting", "SelfRouting", "InvertedAttentionRouting"
 
 
@@ -83,18 +83,22 @@ def interest(layer, read, votes, a, links):
 
 
 def route(layer, read, votes, a, links=None, positions=1, poses=None):
+    """The paper's algorithm. Unless it is as published, see `scaled_oracles`."""
     weighted = votes * a[:, None]
     if kind(layer) == "SpectralCapsule":
         pose, ratio = oracles.spectral(weighted)
         threshold = np.tile(read(layer.threshold), positions)
-        return pose, expit(at_first_step(layer.eta) * (ratio - threshold))
+        if not layer.as_published:
+            return pose, ratio
+        return pose, expit(at_first_step(layer.eta or 10.0) * (ratio - threshold))
     if kind(layer) == "MeanRouting":
         return weighted.sum(axis=1), expit(weighted.sum(axis=(1, 2)))
     if kind(layer) == "EMRouting":
         betas = (np.tile(read(b), positions) for b in (layer.beta_u, layer.beta_a))
         lambdas = oracles.em_lambdas(layer.iterations, layer.inverse_temperature)
+        floor = layer.variance_floor or (5e-4 if layer.as_published else 0.1)
         results = oracles.em(
-            votes, a, *betas, lambdas, layer.normalize_cost, links=links
+            votes, a, *betas, lambdas, layer.normalize_cost, floor, links=links
         )
     elif kind(layer) == "DynamicRouting":
         results = oracles.dynamic(weighted, layer.iterations, layer.kl_weight, links)
@@ -106,11 +110,15 @@ def route(layer, read, votes, a, links=None, positions=1, poses=None):
         results = oracles.self_routing(votes, a, poses, *own)
     elif kind(layer) == "VariationalRouting":
         m, z, c = oracles.variational(votes, a, layer.iterations, links, positions)
-        z = batch_norm(layer.activation_norm, read, z, positions)
-        results = batch_norm(layer.pose_norm, read, m, positions), expit(z), c
+        if layer.as_published:
+            z = expit(batch_norm(layer.activation_norm, read, z, positions))
+            m = batch_norm(layer.pose_norm, read, m, positions)
+        results = m, z, c
     elif kind(layer) == "InvertedAttentionRouting":
         norm = read(layer.gamma), read(layer.beta)
-        p, c = oracles.inverted_attention(weighted, *norm, layer.iterations)
+        p, c = oracles.inverted_attention(
+            weighted, *norm, layer.iterations, 1e-5 if layer.as_published else 0.3
+        )
         results = p, np.ones(len(p)), c
         if layer.use_head:
             logit = p @ read(layer.head_kernel) + read(layer.head_bias)
@@ -118,17 +126,25 @@ def route(layer, read, votes, a, links=None, positions=1, poses=None):
     elif kind(layer) == "InterestRouting":
         results = interest(layer, read, weighted, a, links)
     else:
-        last = at_first_step(layer.temperature)
+        last = at_first_step(layer.temperature or (0.1 if layer.as_published else 1.0))
         temperatures = np.geomspace(last * layer.cooling, last, layer.iterations)
         results = oracles.agglomerative(weighted, temperatures, links, positions)
     return results[: 3 if layer.return_couplings else 2]
 
 
 def dense(layer, read, pose, a):
+    pose, a, sizes = scaled_oracles.children(layer, pose, a)
+    return routed(layer, read, pose, a, sizes)
+
+
+def routed(layer, read, pose, a, sizes):
+    """From children that are scaled already."""
     if pose.ndim == 3:
-        return route(layer, read, pose, a)
-    votes = np.stack([votes_of(layer, read, i, u) for i, u in enumerate(pose)], 1)
-    return route(layer, read, votes, a, poses=pose)
+        results = route(layer, read, pose, a)
+    else:
+        votes = np.stack([votes_of(layer, read, i, u) for i, u in enumerate(pose)], 1)
+        results = route(layer, read, votes, a, poses=pose)
+    return scaled_oracles.parents(layer, read, sizes, *results)
 
 
 def transform(layer, read, pose, a):
@@ -153,16 +169,32 @@ def window_by_window(layer, read, pose, a):
             [x[p] if oracles.inside(p, grid) else zero for p in window]
         )
 
-    parents = oracles.per_example(
-        lambda *x: dense(layer.routing, read, *x),
-        *([children(x, window) for window in windows] for x in (pose, a)),
-    )
+    def as_window(window):
+        # A causal window ends at its last position, and knows nothing beyond.
+        seen = window[-1][0] + 1 if layer.padding == "causal" else None
+        count = len(window) * a.shape[-1]
+        _, _, sizes = scaled_oracles.children(
+            layer.routing, pose[:seen], a[:seen], count
+        )
+        return routed(
+            layer.routing, read, *(children(x, window) for x in scaled), sizes
+        )
+
+    def scaled_up_to(seen):
+        count = len(windows[0]) * a.shape[-1]
+        return scaled_oracles.children(layer.routing, pose[:seen], a[:seen], count)[:2]
+
+    scaled = scaled_up_to(None)
+    if layer.padding == "causal":
+        steps = [scaled_up_to(step + 1) for step in range(len(a))]
+        scaled = [np.array([step[k][-1] for step in steps]) for k in (0, 1)]
+    parents = [np.array(x) for x in zip(*map(as_window, windows), strict=True)]
     return [x.reshape(*output_grid, *x.shape[1:]) for x in parents]
 
 
 def convolution(layer, read, pose, a):
     """As one dense layer from the whole grid to the whole output grid."""
-    if kind(layer.routing) in WITHIN_WINDOWS:
+    if kind(layer.routing) in WITHIN_WINDOWS or not layer.routing.as_published:
         return window_by_window(layer, read, pose, a)
     routing, (*grid, types) = layer.routing, a.shape
     parents, dim = routing.num_capsules, routing.capsule_dim
@@ -185,14 +217,18 @@ def class_capsule(layer, read, pose, a):
     routing, votes = layer.routing, []
     is_matrix = kind(routing.transform_layer) == "MatrixTransform"
     side = math.isqrt(routing.capsule_dim)
+    adds = layer.coordinate_addition
+    adds = routing.as_published if adds is None else adds
+    pose, a, sizes = scaled_oracles.children(routing, pose, a, on_grid=True, adds=adds)
     for *position, type_ in np.ndindex(a.shape):
         own = np.array(votes_of(routing, read, type_, pose[(*position, type_)]))
-        for axis, index in enumerate(position if layer.coordinate_addition else ()):
+        for axis, index in enumerate(position if adds else ()):
             entry = axis * side + side - 1 if is_matrix else axis
             own[:, entry] += (index + 0.5) / a.shape[axis]
         votes.append(own)
     poses = pose.reshape(a.size, -1)
-    return route(routing, read, np.stack(votes, 1), a.ravel(), poses=poses)
+    results = route(routing, read, np.stack(votes, 1), a.ravel(), poses=poses)
+    return scaled_oracles.parents(routing, read, sizes, *results)
 
 
 def primary(layer, read, x):
@@ -202,10 +238,13 @@ def primary(layer, read, x):
         return x @ shortcut[:, n] + hidden @ second[n] + second_bias[n]
 
     capsules = range(layer.num_capsules)
-    return (
-        np.array([network(layer.pose_weights, n) for n in capsules]),
-        expit([network(layer.activation_weights, n)[0] for n in capsules]),
-    )
+    poses = np.array([network(layer.pose_weights, n) for n in capsules])
+    logits = np.array([network(layer.activation_weights, n)[0] for n in capsules])
+    return poses, primary_activation(layer, poses, logits)
+
+
+def primary_activation(layer, poses, logits):
+    return expit(logits / (1 if layer.as_published else 1 + np.abs(poses).mean(-1)))
 
 
 def primary_convolution(layer, read, x):
@@ -222,7 +261,7 @@ def primary_convolution(layer, read, x):
     y = y.reshape(*output_grid, layer.num_capsules, -1)
     if layer.activation == "squash":
         return oracles.unit(y), oracles.norm(oracles.squash(y))
-    return y[..., :-1], expit(y[..., -1])
+    return y[..., :-1], primary_activation(layer, y[..., :-1], y[..., -1])
 
 
 def activation(layer, read, pose, a):
@@ -261,6 +300,8 @@ def with_second_input(layer, read, pose, a):
         interests = pose * a[:, None]
         return [softmax(layer.inner.sharpness * interests @ pose[0]) @ interests]
     other, b = pose**2, a**2 + 0.1
+    if kind(layer.inner) == "CropCapsules":
+        return pose[:-1], a[:-1]
     if kind(layer.inner) == "ConcatenateCapsules":
         return np.concatenate([pose, other], -2), np.concatenate([a, b], -1)
     total = pose * a[..., None] + other * b[..., None]
@@ -292,3 +333,11 @@ def select(layer, read, pose, a):
 
 def unchanged(layer, read, *inputs):
     return inputs
+
+
+def head(layer, read, x):
+    if x.ndim == 1:
+        pose, a = primary(layer.primary, read, x)
+    else:
+        pose, a = x.reshape(-1, x.shape[-1]), np.ones(x[..., 0].size)
+    return [dense(layer.routing_layer, read, pose, a)[1]]

@@ -137,12 +137,12 @@ def variational(votes, a, iterations, links=None, rivals=1):
     return m, -np.exp(log_pi) * entropy, c
 
 
-def inverted_attention(votes, gamma, beta, iterations):
+def inverted_attention(votes, gamma, beta, iterations, epsilon=1e-5):
     p = np.zeros_like(votes[:, 0])
     for _ in range(iterations):
         c = softmax(np.einsum("jid,jd->ji", votes, p) / math.sqrt(len(gamma)), axis=0)
         s = np.einsum("ji,jid->jd", c, votes)
-        spread = np.sqrt(s.var(axis=1, keepdims=True) + 1e-5)
+        spread = np.sqrt(s.var(axis=1, keepdims=True) + epsilon)
         p = gamma * (s - s.mean(axis=1, keepdims=True)) / spread + beta
     return p, c
 

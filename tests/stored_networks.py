@@ -88,3 +88,7 @@ if __name__ == "__main__":
         twin, _ = build(name)
         twin.set_weights(model.get_weights())
         twin.save_weights(FOLDER / f"{name}.weights.h5")
+    if not (FOLDER / "lone-pose.keras").exists():
+        poses = keras.Input((2, 2))
+        outputs = [kc.CapsuleActivation()(poses), kc.SelectCapsule()(poses)]
+        keras.Model(poses, outputs).save(FOLDER / "lone-pose.keras")

@@ -9,15 +9,21 @@ from tests import backends, oracles
 
 LOSSES = {
     "margin": (
-        MarginLoss(upper=0.8, lower=0.2, absent_weight=0.3, reduction=None),
+        MarginLoss(
+            upper=0.8,
+            lower=0.2,
+            absent_weight=0.3,
+            reduction=None,
+            negative_labels="unknown",
+        ),
         lambda y, a: [oracles.margin_loss(y, a, 0.8, 0.2, 0.3)],
     ),
     "spread": (
-        SpreadLoss(0.6, reduction=None),
+        SpreadLoss(0.6, reduction=None, negative_labels="unknown"),
         lambda y, a: [oracles.spread_loss(y, a, 0.6)],
     ),
     "multi-label spread": (
-        SpreadLoss(0.6, multi_label=True, reduction=None),
+        SpreadLoss(0.6, multi_label=True, reduction=None, negative_labels="unknown"),
         lambda y, a: [oracles.spread_loss(y, a, 0.6, multi_label=True)],
     ),
 }
@@ -61,3 +67,28 @@ def test_gradients_class_numbers_and_config(loss, oracle):
 def test_bad_arguments_are_named(call):
     with pytest.raises(ValueError, match=r"Expected.*Received"):
         call()
+
+
+@pytest.mark.parametrize("cls", [MarginLoss, SpreadLoss])
+def test_labels_of_1_and_minus_1_give_the_right_loss_or_are_refused(cls):
+    one_hot = np.eye(4, dtype="float32")[:3]
+    signs = 2 * one_hot - 1
+    with pytest.raises(ValueError, match='negative_labels="absent"'):
+        cls()(signs, SCORES)
+    absent = cls.from_config(cls(negative_labels="absent").get_config())
+    backends.assert_all_close(absent(signs, SCORES), cls()(one_hot, SCORES))
+
+    # Beside a 0, and among class numbers, -1 can only be unknown.
+    signs[0, 1] = 0
+    for labels in signs, np.array([1, -1, 1]):
+        unknown = cls(negative_labels="unknown")(labels, SCORES)
+        backends.assert_all_close(cls()(labels, SCORES), unknown)
+
+
+@pytest.mark.skipif(backends.BACKEND != "jax", reason="it compiles most cheaply")
+def test_compiled_code_gives_nan_for_signs_but_not_for_a_small_batch():
+    import jax
+
+    loss, signs = jax.jit(MarginLoss()), np.float32([[1], [-1]] * 8)
+    assert np.isnan(loss(signs, 0.5 + 0 * signs))
+    assert np.isfinite(loss(signs[:2], 0.5 + 0 * signs[:2]))

@@ -38,7 +38,10 @@ MAKERS = {
     "name", sorted({*MAKERS, *(p.stem for p in STORED.glob("*.npz"))})
 )
 def test_a_stored_model_gives_its_stored_outputs(name):
-    model = keras.saving.load_model(STORED / f"{name}.keras")
+    assert_stored_outputs(keras.saving.load_model(STORED / f"{name}.keras"), name)
+
+
+def assert_stored_outputs(model, name):
     with np.load(STORED / f"{name}.npz") as stored:
         inputs = [stored[key] for key in stored if key.startswith("input")]
         outputs = [stored[key] for key in stored if key.startswith("output")]
@@ -69,6 +72,34 @@ def test_stored_weights_give_their_outputs_in_a_model_built_today(name):
     model, inputs, outputs = stored_network(name)
     model.load_weights(NETWORKS / f"{name}.weights.h5")
     assert_all_close(model(inputs), outputs, 3e-4)
+
+
+def test_a_model_that_has_run_follows_the_weights_that_it_loads(tmp_path):
+    model, inputs, outputs = stored_network("histories")
+    assert not np.allclose(model.predict(inputs, verbose=0), outputs, atol=0.01)
+    model.save_weights(tmp_path / "new.weights.h5")
+    model.load_weights(NETWORKS / "histories.weights.h5")
+    assert_all_close(model.predict(inputs, verbose=0), outputs, 3e-4)
+
+    model.save(tmp_path / "again.keras")
+    assert_all_close(keras.saving.load_model(tmp_path / "again.keras")(inputs), outputs)
+    with pytest.raises(ValueError, match="weights trained without it"):
+        model.load_weights(tmp_path / "new.weights.h5")
+
+
+@pytest.mark.parametrize(
+    "name", ["spectral", "em", "dynamic", "agglomerative", "class-em", "conv2d-em"]
+)
+def test_weights_of_the_first_release_suit_a_model_built_today(name):
+    model, _ = CASES[name].model()
+    model.load_weights(STORED / f"{name}.keras")
+    assert_stored_outputs(model, name)
+
+
+def test_a_stored_model_may_read_a_lone_pose():
+    model = keras.saving.load_model(NETWORKS / "lone-pose.keras")
+    poses = np.float32([[[1, 2], [3, 4]]])
+    assert_all_close(model(poses), [np.ones((1, 2)), np.float32([[1, 2, 0, 0]])])
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ class Capsule(TextStandIn):
     ) -> Tensor:
         pose, activation = self._parents(inputs, mask, training)
         if pose.shape[0] == 0:  # Keras takes no maximum of an empty tensor.
-            return self._narrow(pose)[0]
+            return self._narrow(pose)
         # The activation is `|s| * unit`, where `unit` is `1 / (1 + max |s|)`.
         unit = 1 - ops.max(activation, axis=1, keepdims=True)
         squared = activation * activation
         length = squared / (0.5 * unit * unit + squared + 1e-30)
-        return self._narrow(pose * ops.expand_dims(length, -1))[0]
+        return self._narrow(pose * ops.expand_dims(length, -1))

@@ -59,4 +59,4 @@ class CapsuleLayer(StandIn):
         kernel = ops.transpose(self._wide(self.W), (1, 3, 0, 2))
         algorithm = Dynamic(self.routings, 1.0)
         pose, length = self._route(algorithm, inputs, mask, training, kernel)
-        return self._narrow(pose * ops.expand_dims(length, -1))[0]
+        return self._narrow(pose * ops.expand_dims(length, -1))

@@ -32,4 +32,4 @@ class Capsule(TextStandIn):
     def call(
         self, inputs: Tensor, mask: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
-        return self._narrow(self._parents(inputs, mask, training)[0])[0]
+        return self._narrow(self._parents(inputs, mask, training)[0])

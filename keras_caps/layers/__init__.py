@@ -1,17 +1,17 @@
 """The layers. Each is also a name of `keras_caps` itself."""
 
-import pkgutil
-
 from keras_caps.layers.add_capsules import AddCapsules
 from keras_caps.layers.agglomerative_routing import AgglomerativeRouting
 from keras_caps.layers.capsule_activation import CapsuleActivation
 from keras_caps.layers.capsule_dropout import CapsuleDropout
+from keras_caps.layers.capsule_head import CapsuleHead
 from keras_caps.layers.capsule_normalization import CapsuleNormalization
 from keras_caps.layers.capsule_pose import CapsulePose
 from keras_caps.layers.capsules_from_vectors import CapsulesFromVectors
 from keras_caps.layers.class_capsule import ClassCapsule
 from keras_caps.layers.concatenate_capsules import ConcatenateCapsules
 from keras_caps.layers.conv_capsule import ConvCapsule1D, ConvCapsule2D, ConvCapsule3D
+from keras_caps.layers.crop_capsules import CropCapsules
 from keras_caps.layers.dynamic_routing import DynamicRouting
 from keras_caps.layers.em_routing import EMRouting
 from keras_caps.layers.flatten_capsules import FlattenCapsules
@@ -26,6 +26,7 @@ from keras_caps.layers.primary_conv_capsule import (
     PrimaryConvCapsule2D,
     PrimaryConvCapsule3D,
 )
+from keras_caps.layers.registry import ROUTINGS
 from keras_caps.layers.residual_transform import ResidualTransform
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.select_capsule import SelectCapsule
@@ -35,11 +36,6 @@ from keras_caps.layers.spectral_capsule import SpectralCapsule
 from keras_caps.layers.spread_margin import SpreadMargin
 from keras_caps.layers.upsample_capsules import UpsampleCapsules
 from keras_caps.layers.variational_routing import VariationalRouting
-from keras_caps.settings import ALGORITHMS
-
-ROUTINGS: dict[str, type[Routing]] = {
-    name: pkgutil.resolve_name(entry.layer) for name, entry in ALGORITHMS.items()
-}
 
 __all__ = [
     "ROUTINGS",
@@ -47,6 +43,7 @@ __all__ = [
     "AgglomerativeRouting",
     "CapsuleActivation",
     "CapsuleDropout",
+    "CapsuleHead",
     "CapsuleNormalization",
     "CapsulePose",
     "CapsulesFromVectors",
@@ -55,6 +52,7 @@ __all__ = [
     "ConvCapsule1D",
     "ConvCapsule2D",
     "ConvCapsule3D",
+    "CropCapsules",
     "DynamicRouting",
     "EMRouting",
     "FlattenCapsules",

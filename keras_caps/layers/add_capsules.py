@@ -41,4 +41,4 @@ class AddCapsules(Merge):
         largest = functools.reduce(ops.maximum, [activation for _, activation in sets])
         divisor = ops.where(largest < _FAINTEST, ops.ones_like(largest), largest)
         total = sum(pose * ops.expand_dims(own / divisor, -1) for pose, own in sets)
-        return self._narrow(total, largest)
+        return self._as_capsules(total, largest)

@@ -1,11 +1,21 @@
 from typing import Any
 
-from keras_caps.backend import Tensors
+from keras import ops
+
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers.scaled_routing import (
+    IterativeRouting,
+    log,
+)
+from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.agglomerative import Agglomerative
+
+# The votes and the temperature are both multiplied by this, which changes no coupling.
+# The algorithm's `|s| / (1 + max |s|)` is then all but `|s|`, and cannot saturate.
+_SHRINK = 2.0**-14
 
 
 @saveable
@@ -24,7 +34,7 @@ class AgglomerativeRouting(IterativeRouting):
         capsule_dim: The size of a parent's pose.
         iterations: Rounds of routing. The first has uniform couplings.
         temperature: The paper's alpha in the last round: a number, or a Keras schedule
-            over the training steps.
+            over the training steps. By default 1, and as published 0.1.
         cooling: How many times hotter the first round is than the last. The rounds
             between fall geometrically.
         return_couplings: Return the last couplings too, `[batch, parents, children]`.
@@ -51,15 +61,23 @@ class AgglomerativeRouting(IterativeRouting):
         capsule_dim: int,
         *,
         iterations: int = 5,
-        temperature: annealing.Annealed = 0.1,
+        temperature: annealing.Annealed | None = None,
         cooling: float = 1.0,
         return_couplings: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+            num_capsules,
+            capsule_dim,
+            iterations=iterations,
+            return_couplings=return_couplings,
+            **kwargs,
         )
-        self.temperature = annealing.check_annealed("temperature", temperature)
+        self.temperature = (
+            None
+            if temperature is None
+            else annealing.check_annealed("temperature", temperature)
+        )
         self.cooling = checks.positive_number("cooling", cooling)
 
     def build(self, input_shape: Any) -> None:
@@ -68,10 +86,23 @@ class AgglomerativeRouting(IterativeRouting):
 
     def make_parents(self, children: Children, training: bool | None) -> Tensors:
         algorithm = Agglomerative(self.iterations)
-        final = annealing.advance(self, self.temperature, training)
+        usual = 0.1 if self.as_published else 1.0
+        final = annealing.advance(self, self.temperature or usual, training)
         temperatures = algorithm.temperatures(final, self.cooling)
+        if not self.as_published:
+            temperatures = temperatures * _SHRINK
         return self.run(algorithm, children, temperatures, training=training)
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         # The scale changes no output, but small weights turn quickly under Adam.
         return 0.3
+
+    def _child_weight(self, sizes: Sizes) -> float:
+        return _SHRINK
+
+    def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
+        length = measure / _SHRINK
+        # As in the paper, a sum is compared with the other parents' sums and with a
+        # constant: here the length that it would have by chance.
+        usual = sizes.reach / self.num_capsules + ops.mean(length, -1, keepdims=True)
+        return 2 * (log(length) - log(usual)) + 0.5

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import keras
 from keras import ops
 
-from keras_caps.backend import Tensor
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.vectors import routing_dtype
 
 _Class = TypeVar("_Class", bound=Callable)
@@ -34,7 +34,7 @@ def _fan(mode: str, rows: int, columns: int) -> float:
 
 
 class CapsuleLayer(keras.layers.Layer):
-    """Computes in float32 or wider, and gives results in the policy's dtype."""
+    """Computes in float32 or wider, and gives poses in the policy's dtype."""
 
     # The attributes that `get_config` stores, beside the weights' options.
     _arguments: tuple[str, ...] = ()
@@ -51,8 +51,18 @@ class CapsuleLayer(keras.layers.Layer):
     def _wide(self, x: Tensor) -> Tensor:
         return ops.cast(ops.convert_to_tensor(x), self._wide_dtype)
 
-    def _narrow(self, *results: Tensor) -> tuple[Tensor, ...]:
-        return tuple(ops.cast(x, self.compute_dtype) for x in results)
+    def _narrow(self, x: Tensor) -> Tensor:
+        return ops.cast(x, self.compute_dtype)
+
+    def _as_capsules(self, pose: Tensor, activation: Tensor, *rest: Tensor) -> Tensors:
+        """The activation stays wide, since half precision rounds 0.999 to 1."""
+        return self._narrow(pose), self._wide(activation), *map(self._narrow, rest)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        spec = super().compute_output_spec(*args, **kwargs)
+        if not isinstance(spec, tuple):
+            return spec
+        return spec[0], keras.KerasTensor(spec[1].shape, self._wide_dtype), *spec[2:]
 
     def _set_weight_options(
         self, group: str, initializer: Any, regularizer: Any, constraint: Any
@@ -76,7 +86,7 @@ class CapsuleLayer(keras.layers.Layer):
         return self.add_weight(
             name=name,
             shape=tuple(shape),
-            initializer=initializer or getattr(self, f"{group}_initializer"),
+            initializer=initializer or getattr(self, f"{group}_initializer") or "zeros",
             regularizer=getattr(self, f"{group}_regularizer"),
             constraint=getattr(self, f"{group}_constraint"),
             autocast=False,
@@ -107,8 +117,8 @@ class CapsuleLayer(keras.layers.Layer):
 
         return self._add_weight_of("kernel", name, shape, initialize)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
-        # A masked capsule has become zero, which says the same.
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        # A masked capsule has become zero, so later layers need no mask to skip it.
         return None
 
     def rematerialized_call(self, layer_call: Callable, *_: Any, **__: Any) -> Callable:

@@ -4,10 +4,8 @@ import keras
 from keras import ops
 
 from keras_caps.backend import Tensor
-from keras_caps.layers import capsules
+from keras_caps.layers.any_capsules import ActivationReader
 from keras_caps.layers.base import saveable
-from keras_caps.layers.head import Head
-from keras_caps.layers.non_finite import zero_or_nan
 from keras_caps.ops import checks
 
 
@@ -21,11 +19,10 @@ def logit(activation: Tensor) -> Tensor:
 
 
 @saveable
-class CapsuleActivation(Head):
+class CapsuleActivation(ActivationReader):
     """Picks the activations of capsules: `[batch, ..., capsules]`.
 
-    Those of a lone pose are all 1, and it warns. For the lengths of squashed vectors,
-    put `CapsulesFromVectors` before it.
+    For the lengths of squashed vectors, put `CapsulesFromVectors` before it.
 
     Args:
         logits: Return their logits, between about -16 and 16, for instance to add a
@@ -44,18 +41,11 @@ class CapsuleActivation(Head):
         super().__init__(**kwargs)
         self.logits = checks.one_of("logits", logits, (True, False))
 
-    def build(self, input_shape: Any) -> None:
-        super().build(input_shape)
-        capsules.warn_if_lone(self, input_shape)
-
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        pose, activation = self._read(inputs, mask)
-        if capsules.is_lone(shape := capsules.shapes_of(inputs)):
-            capsules.warn_if_lone(self, shape)
-            activation = activation + ops.sum(zero_or_nan(pose), axis=-1)
+        _, activation = self._read(inputs, mask)
         if self.logits:
             activation = logit(activation)
-        return self._narrow(activation)[0]
+        return self._narrow(activation)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         return self._shapes(input_shape)[1]

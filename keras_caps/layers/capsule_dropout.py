@@ -4,13 +4,14 @@ import keras
 from keras import ops
 
 from keras_caps.backend import Tensors
+from keras_caps.layers import grid_masks
+from keras_caps.layers.any_capsules import AnyCapsulesLayer
 from keras_caps.layers.base import saveable
-from keras_caps.layers.head import Head
 from keras_caps.ops import checks
 
 
 @saveable
-class CapsuleDropout(Head):
+class CapsuleDropout(AnyCapsulesLayer):
     """Drops whole capsules in training, by setting their activation to 0.
 
     The others are left as they are, since an activation is a probability.
@@ -48,7 +49,10 @@ class CapsuleDropout(Head):
                 ops.shape(activation), dtype="float32", seed=self.seed_generator
             )
             activation = activation * ops.cast(draws >= self.rate, activation.dtype)
-        return self._narrow(pose, activation)
+        return self._as_capsules(pose, activation)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         return self._shapes(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return grid_masks.of_capsules(grid_masks.positions(inputs, previous_mask))

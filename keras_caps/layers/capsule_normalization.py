@@ -4,16 +4,19 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import capsules
+from keras_caps.layers import capsules, grid_masks
+from keras_caps.layers.any_capsules import AnyCapsulesLayer
 from keras_caps.layers.base import saveable
 from keras_caps.layers.capsule_activation import logit
-from keras_caps.layers.head import Head
 from keras_caps.ops import checks
 
 
 @saveable
-class CapsuleNormalization(Head):
-    """Batch normalisation for capsules, so that a deep stack of routings learns.
+class CapsuleNormalization(AnyCapsulesLayer):
+    """Batch normalisation for capsules.
+
+    The library's routings scale their children themselves. This is for a stack of
+    routings that are as published or your own, which may otherwise fade.
 
     For each capsule type it standardises every entry of the pose, and the logit of the
     activation, over the batch and the grid. Then it scales and shifts them by `gamma`
@@ -99,10 +102,13 @@ class CapsuleNormalization(Head):
         scale = self._wide(self.gamma) * ops.rsqrt(variance + self.epsilon)
         x = (x - mean) * scale + self._wide(self.beta)
         pose, activation = ops.split(x, [dim], axis=-1)
-        return self._narrow(
+        return self._as_capsules(
             pose * (present / math.sqrt(dim)),
             ops.squeeze(ops.sigmoid(activation) * present, -1),
         )
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         return self._shapes(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return grid_masks.of_capsules(grid_masks.positions(inputs, previous_mask))

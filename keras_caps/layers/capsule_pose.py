@@ -3,13 +3,13 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor
+from keras_caps.layers.any_capsules import AnyCapsulesLayer
 from keras_caps.layers.base import saveable
-from keras_caps.layers.head import Head
 from keras_caps.ops import checks
 
 
 @saveable
-class CapsulePose(Head):
+class CapsulePose(AnyCapsulesLayer):
     """Picks the poses of capsules: `[batch, ..., capsules, dim]`.
 
     Args:
@@ -33,7 +33,7 @@ class CapsulePose(Head):
         pose, activation = self._read(inputs, mask)
         if self.weighted:
             pose = pose * ops.expand_dims(activation, -1)
-        return self._narrow(pose)[0]
+        return self._narrow(pose)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         return self._shapes(input_shape)[0]

@@ -1,7 +1,6 @@
 """Reads a layer's input as capsules: checks their shapes and applies their mask."""
 
 import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,18 +40,6 @@ def capsule_shapes(layer: Any, input_shape: Any) -> tuple[Shape, Shape]:
         "without a routing's couplings after them, or a lone pose. "
         f"Received: input_shape={input_shape}"
     )
-
-
-def warn_if_lone(layer: Any, input_shape: Any) -> None:
-    """For a layer that goes by the activations, which a lone pose makes all 1."""
-    if is_lone(input_shape) and not getattr(layer, "_warned_of_lone_pose", False):
-        layer._warned_of_lone_pose = True
-        warnings.warn(
-            f"{type(layer).__name__} {layer.name!r} was given a lone pose, so every "
-            "activation is 1. For squashed vectors, whose length is the activation, "
-            "put `CapsulesFromVectors` before it.",
-            stacklevel=2,
-        )
 
 
 def holds_votes(pose: Shape, activation: Shape) -> bool:
@@ -134,6 +121,18 @@ def joint_mask(mask: Any) -> Tensor | None:
     return functools.reduce(ops.logical_and, [_with_rank(m, rank) for m in masks])
 
 
+def check_mask(mask: Tensor | None, shape: Shape) -> None:
+    """A mask has the first axes of `shape`, or all of them. A size of 1 broadcasts."""
+    if mask is None:
+        return
+    given = tuple(None if isinstance(n, int) and n == 1 else n for n in mask.shape)
+    if not shapes_agree(given, tuple(shape)[: len(given)]):
+        raise ValueError(
+            f"Expected a mask of shape {tuple(shape)}, or of its first axes. "
+            f"Received: mask.shape={tuple(mask.shape)}"
+        )
+
+
 def zero_where_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     """Replaces rather than multiplies, since padding may hold NaN."""
     if mask is None:
@@ -153,8 +152,11 @@ def read_capsules(inputs: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor]:
         mask = joint_mask(
             [ops.any(m, axis=1) if len(m.shape) == 3 else m for m in _masks(mask)]
         )
+        check_mask(mask, activation.shape)
         votes_mask = None if mask is None else ops.expand_dims(mask, 1)
         return zero_where_masked(pose, votes_mask), zero_where_masked(activation, mask)
+    for one in _masks(mask):
+        check_mask(one, activation.shape)
     mask = joint_mask(mask)
     return zero_where_masked(pose, mask), zero_where_masked(activation, mask)
 

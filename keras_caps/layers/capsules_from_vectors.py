@@ -66,7 +66,7 @@ class CapsulesFromVectors(CapsuleLayer):
             # Both are 1 by then, and a longer vector could not be squared.
             longest = ops.full_like(length, 1e9)
             length = _SQUASHES[self.squash](ops.where(length > 1e9, longest, length))
-        return self._narrow(pose, length)
+        return self._as_capsules(pose, length)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         if not capsules.is_lone(input_shape) or len(input_shape) < 3:

@@ -1,18 +1,14 @@
 import math
-import warnings
 from typing import Any
 
-from keras_caps.layers import capsules
+from keras_caps.backend import Tensors
+from keras_caps.layers import capsules, grid_masks
 from keras_caps.layers.base import saveable
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.wrapper import Wrapper
 from keras_caps.ops import checks
 from keras_caps.ops.geometry import Grid
-
-# With more children for each parent, the sum of their coordinates alone is squashed
-# to about 0.95.
-_MOST_SUMMED = 15
 
 
 @saveable
@@ -26,9 +22,9 @@ class ClassCapsule(Wrapper):
         routing: A routing layer, which sets the number of parents and their size.
         coordinate_addition: Add each child's position, `(index + 0.5) / size` along
             each axis, to its votes: to the top of the last column of a matrix pose,
-            and otherwise to the first entries. Turn it off for dynamic, interest or
-            self-attention routing on a large grid, where the sum of the coordinates
-            saturates every parent.
+            and otherwise to the first entries. Padding does not count towards `size`.
+            By default, coordinates are added only for a routing that is as published,
+            or that is your own.
 
     Input shape:
         Capsules `[batch, *grid, types, dim]` and `[batch, *grid, types]`.
@@ -49,11 +45,15 @@ class ClassCapsule(Wrapper):
     _arguments = ("routing", "coordinate_addition")
 
     def __init__(
-        self, routing: Routing, *, coordinate_addition: bool = True, **kwargs: Any
+        self,
+        routing: Routing,
+        *,
+        coordinate_addition: bool | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(routing, **kwargs)
         self.coordinate_addition = checks.one_of(
-            "coordinate_addition", coordinate_addition, (True, False)
+            "coordinate_addition", coordinate_addition, (True, False, None)
         )
 
     def _pose_shape(self, input_shape: Any) -> capsules.Shape:
@@ -66,7 +66,10 @@ class ClassCapsule(Wrapper):
         return capsules.known_types(self, pose)
 
     def _geometry(self, rank: int) -> Grid:
-        entries = range(rank if self.coordinate_addition else 0)
+        adds = self.coordinate_addition
+        if adds is None:
+            adds = self.routing.as_published
+        entries = range(rank if adds else 0)
         if isinstance(self.routing.transform_layer, MatrixTransform):
             side = math.isqrt(self.routing.capsule_dim)
             return Grid(tuple((axis + 1) * side - 1 for axis in entries))
@@ -77,19 +80,18 @@ class ClassCapsule(Wrapper):
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        _, *grid, types, _ = self._pose_shape(input_shape)
-        rank, routing = len(grid), self.routing
+        rank = len(self._pose_shape(input_shape)) - 3
         if any(x >= self.routing.capsule_dim for x in self._geometry(rank).entries):
             raise ValueError(
                 f"Coordinate addition expects a pose with room for {rank} "
                 f"coordinates. Received: capsule_dim={self.routing.capsule_dim}"
             )
-        each = routing.grid_positions * types / routing.num_capsules
-        is_summed = self.coordinate_addition and routing._sums_votes
-        if is_summed and each > _MOST_SUMMED:
-            warnings.warn(
-                f"{self.name!r} adds coordinates to {each:.0f} votes for each parent, "
-                f"and {type(routing).__name__} sums them, so every activation starts "
-                "near 1 and learns slowly. Pass `coordinate_addition=False`.",
-                stacklevel=2,
-            )
+
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> Tensors:
+        grid = self._geometry_of(inputs)
+        assert isinstance(grid, Grid)
+        if grid.entries and (present := self._padding_mask(inputs, mask)) is not None:
+            grid = grid_masks.PaddedGrid(grid.entries, present)
+        return self._as_capsules(*self.routing.call_over(grid, inputs, mask, training))

@@ -29,6 +29,6 @@ class ConcatenateCapsules(Merge):
 
     def call(self, inputs: Any, mask: Any = None) -> Tensors:
         poses, activations = zip(*self._read(inputs, mask), strict=True)
-        return self._narrow(
+        return self._as_capsules(
             ops.concatenate(poses, -2), ops.concatenate(activations, -1)
         )

@@ -1,7 +1,8 @@
 import dataclasses
 from typing import Any
 
-from keras_caps.layers import capsules
+from keras_caps.backend import Tensors
+from keras_caps.layers import capsules, grid_masks
 from keras_caps.layers.base import saveable
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.windowed import Sizes, Windowed
@@ -37,20 +38,37 @@ class _ConvCapsule(Wrapper, Windowed):
         return pose
 
     def _geometry(self, rank: int) -> Window:
-        spans = self.routing._spans_windows
+        spans = self.routing._spans_windows and self.routing.as_published
         return dataclasses.replace(self._window, shares_children=spans)
 
     def _describe(self, grid: list) -> None:
         self.routing.conv_window = self._window
+
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None
+    ) -> Tensors:
+        parents = self.routing.call_over(
+            self._geometry_of(inputs), inputs, mask, training
+        )
+        _, present, *_ = self.compute_mask(inputs, mask) or (None, None)
+        return self._as_capsules(
+            *(capsules.zero_where_masked(x, present) for x in parents)
+        )
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        present = self._padding_mask(inputs, previous_mask)
+        if present is None:
+            return None
+        return grid_masks.of_capsules(grid_masks.of_windows(present, self._window))
 
 
 @saveable
 class ConvCapsule1D(_ConvCapsule):
     """Applies a routing layer to each window of a sequence of capsules.
 
-    It takes the arguments of `ConvCapsule2D`, and `padding="causal"` too. Where
-    couplings span windows, that moves the windows but is not causal, since later
-    windows compete for the same children.
+    It takes the arguments of `ConvCapsule2D`, and `padding="causal"` too. That is
+    causal unless the routing is as published and its couplings span windows, since
+    later windows then compete for the same children.
 
     Input shape:
         Capsules `[batch, steps, types, dim]` and `[batch, steps, types]`.
@@ -72,9 +90,11 @@ class ConvCapsule1D(_ConvCapsule):
 class ConvCapsule2D(_ConvCapsule):
     """Applies a routing layer to each window of a grid of capsules.
 
-    The weights are shared between positions. A child's couplings sum to one over all
-    the parents that it feeds, in all the windows that hold it, unless its routing's
-    own description says within each window.
+    The weights are shared between positions. A child's couplings sum to one within
+    each window. With `as_published=True` they sum to one over all the windows that
+    hold it, unless its routing's own description says within each window.
+
+    Windows that only padding gives rise to are zero, and are masked.
 
     Args:
         routing: A routing layer, which sets the number of parent types and their size.

@@ -3,13 +3,17 @@ from typing import Any
 
 from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import IterativeRouting, Routing
+from keras_caps.layers.routing import Routing
+from keras_caps.layers.scaled_routing import (
+    IterativeRouting,
+    SummingRouting,
+)
 from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.dynamic import Dynamic
 
 
 def squash_gain(layer: Routing, children: float | None, child_dim: int) -> float:
-    """`vote_gain` for a routing that squashes the sum of its votes.
+    """`vote_gain` for a routing that squashes the sum of its votes, as published.
 
     Squashing squares a short vector, so a stack dies unless each layer's sum of votes
     starts about as long as a child's pose.
@@ -30,7 +34,7 @@ def squash_gain(layer: Routing, children: float | None, child_dim: int) -> float
 
 
 @saveable
-class DynamicRouting(IterativeRouting):
+class DynamicRouting(SummingRouting, IterativeRouting):
     """Routing by agreement, as in CapsNet.
 
     With `s` the coupled sum of a parent's votes, the pose is `s / |s|` and the
@@ -60,7 +64,6 @@ class DynamicRouting(IterativeRouting):
     _arguments = (*IterativeRouting._arguments, "kl_weight")
     # Votes that cancel would have to be so long that they saturate the couplings.
     starts_smooth = True
-    _sums_votes = True
 
     def __init__(
         self,
@@ -73,7 +76,11 @@ class DynamicRouting(IterativeRouting):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+            num_capsules,
+            capsule_dim,
+            iterations=iterations,
+            return_couplings=return_couplings,
+            **kwargs,
         )
         self.kl_weight = checks.positive_number("kl_weight", kl_weight)
 
@@ -81,5 +88,5 @@ class DynamicRouting(IterativeRouting):
         algorithm = Dynamic(self.iterations, self.kl_weight)
         return self.run(algorithm, children, training=training)
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         return squash_gain(self, children, child_dim)

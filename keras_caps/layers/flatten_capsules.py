@@ -4,12 +4,12 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensors
+from keras_caps.layers.any_capsules import AnyCapsulesLayer
 from keras_caps.layers.base import saveable
-from keras_caps.layers.head import Head
 
 
 @saveable
-class FlattenCapsules(Head):
+class FlattenCapsules(AnyCapsulesLayer):
     """Lists convolutional capsules along one axis, for a dense routing layer.
 
     Each position then gets its own transforms, as in CapsNet. `ClassCapsule` shares
@@ -31,7 +31,7 @@ class FlattenCapsules(Head):
         pose, activation = self._read(inputs, mask)
         batch, *axes, dim = ops.shape(pose)
         shape = batch, math.prod(axes)
-        return self._narrow(
+        return self._as_capsules(
             ops.reshape(pose, (*shape, dim)), ops.reshape(activation, shape)
         )
 

@@ -6,7 +6,10 @@ from keras import ops
 from keras_caps.backend import Tensors
 from keras_caps.layers.base import saveable
 from keras_caps.layers.dynamic_routing import squash_gain
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers.scaled_routing import (
+    IterativeRouting,
+    SummingRouting,
+)
 from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.interest import Interest
 
@@ -15,7 +18,7 @@ _RANKS = 256
 
 
 @saveable
-class InterestRouting(IterativeRouting):
+class InterestRouting(SummingRouting, IterativeRouting):
     """Sums up a user's history of items as a few interests, for a recommender.
 
     It is dynamic routing with no gradient through the couplings. The defaults are
@@ -32,7 +35,8 @@ class InterestRouting(IterativeRouting):
             `first_logits`. They go by a child's rank among the active children, so
             padding changes nothing. Such parents cannot stand for classes.
         adaptive: With `n` active children, use only the first `floor(log2(1 + n))`
-            parents, and at least one. The others are zero.
+            parents, and at least one. The others repeat the first, so that they
+            never give an item its best score. As published, they are zero.
         seed: Makes the draws of `tie_parents` repeatable.
         return_couplings: Return the last couplings too, `[batch, parents, children]`.
         **kwargs: See `Routing`, which also gives the shapes. The transform is linear
@@ -51,7 +55,7 @@ class InterestRouting(IterativeRouting):
     """
 
     _arguments = (*IterativeRouting._arguments, "tie_parents", "adaptive", "seed")
-    starts_smooth = _sums_votes = True
+    starts_smooth = True
 
     def __init__(
         self,
@@ -66,7 +70,11 @@ class InterestRouting(IterativeRouting):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+            num_capsules,
+            capsule_dim,
+            iterations=iterations,
+            return_couplings=return_couplings,
+            **kwargs,
         )
         self.tie_parents = checks.one_of("tie_parents", tie_parents, (True, False))
         self.adaptive = checks.one_of("adaptive", adaptive, (True, False))
@@ -102,5 +110,16 @@ class InterestRouting(IterativeRouting):
         algorithm = Interest(self.iterations, self.adaptive, self.tie_parents)
         return self.run(algorithm, children, logits, training=training)
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         return squash_gain(self, children, child_dim)
+
+    def _route_rows(self, *arguments: Any) -> Tensors:
+        pose, activation, *couplings = super()._route_rows(*arguments)
+        if self.adaptive and not self.as_published:
+            # A zero interest would score 0 with every item, and so beat every negative
+            # score. A copy of the first interest changes no maximum.
+            is_spare = ops.all(ops.equal(pose, 0), axis=-1, keepdims=True)
+            pose = ops.where(is_spare, pose[:, :1], pose)
+            is_spare = ops.squeeze(is_spare, -1)
+            activation = ops.where(is_spare, activation[:, :1], activation)
+        return pose, activation, *couplings

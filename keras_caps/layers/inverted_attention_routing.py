@@ -3,9 +3,13 @@ from typing import Any
 
 from keras import ops
 
-from keras_caps.backend import Tensors
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers.base import normal, saveable
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers.scaled_routing import (
+    IterativeRouting,
+    log_odds,
+)
+from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.inverted_attention import InvertedAttention
 
@@ -55,9 +59,14 @@ class InvertedAttentionRouting(IterativeRouting):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+            num_capsules,
+            capsule_dim,
+            iterations=iterations,
+            return_couplings=return_couplings,
+            **kwargs,
         )
         self.use_head = checks.one_of("use_head", use_head, (True, False))
+        self._reads_pose = use_head
         if self.capsule_dim < 2:
             raise ValueError(
                 "Expected `capsule_dim` to be at least 2, since the layer norm of one "
@@ -77,7 +86,12 @@ class InvertedAttentionRouting(IterativeRouting):
             self.head_bias = self._add_weight_of("bias", "head_bias", (1,))
 
     def make_parents(self, children: Children, training: bool | None) -> Tensors:
-        algorithm, norm = InvertedAttention(self.iterations), (self.gamma, self.beta)
+        # A larger epsilon lets a short sum stay short. Its direction is mostly noise,
+        # which a stack of small capsules would otherwise amplify.
+        algorithm = InvertedAttention(
+            self.iterations, 1e-5 if self.as_published else 0.3
+        )
+        norm = self.gamma, self.beta
         pose, activation, *rest = self.run(
             algorithm, children, *norm, training=training
         )
@@ -87,5 +101,13 @@ class InvertedAttentionRouting(IterativeRouting):
             activation = ops.sigmoid(logit)
         return pose, activation, *rest
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         return math.sqrt(self.num_capsules / children) if children else 1.0
+
+    def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
+        return log_odds(measure)
+
+    def _activation(self, pose: Tensor, logit: Tensor, sizes: Sizes) -> Tensor:
+        activation = super()._activation(pose, logit, sizes)
+        # Without a head, the product keeps a NaN and gives each weight a gradient.
+        return activation if self.use_head else 1 + 0 * activation

@@ -14,8 +14,9 @@ class LabelAwareAttention(CapsuleLayer):
     """Picks the interest that best explains a target item, to train a recommender on.
 
     An interest is a pose times its activation, and its score is its product with the
-    item's embedding. One with activation 0 is passed over. To serve, rank the items by
-    their best score with any of `CapsulePose(weighted=True)`.
+    item's embedding. One with activation 0, or that repeats the first, is passed over.
+    To serve, rank the items by their best score with any of
+    `CapsulePose(weighted=True)`.
 
     Args:
         sharpness: Mix the interests by `softmax(sharpness * score)`. By default the
@@ -56,7 +57,11 @@ class LabelAwareAttention(CapsuleLayer):
         interests = pose * ops.expand_dims(activation, -1)
         scores = ops.sum(interests * ops.expand_dims(self._wide(label), 1), axis=-1)
         absent = ops.full_like(scores, -1e30)
-        scores = ops.where(activation > 0, scores * (self.sharpness or 1), absent)
+        # An adaptive routing's spare interests repeat its first, which counts once.
+        differs = ops.any(ops.not_equal(interests, interests[:, :1]), axis=-1)
+        is_first = ops.arange(ops.shape(scores)[1]) < 1
+        counts = ops.logical_and(activation > 0, ops.logical_or(differs, is_first))
+        scores = ops.where(counts, scores * (self.sharpness or 1), absent)
         if scores.shape[0] == 0:  # Keras takes no maximum of an empty tensor.
             shares = scores
         elif self.sharpness is None:
@@ -64,7 +69,7 @@ class LabelAwareAttention(CapsuleLayer):
             shares = first_maximum(scores) + 0 * scores
         else:
             shares = ops.softmax(scores, axis=-1)
-        return self._narrow(ops.sum(interests * ops.expand_dims(shares, -1), axis=1))[0]
+        return self._narrow(ops.sum(interests * ops.expand_dims(shares, -1), axis=1))
 
     def compute_output_shape(self, inputs_shape: Any, label_shape: Any) -> tuple:
         (batch, _, dim), _ = capsules.check_capsules(self, inputs_shape, 0)

@@ -13,6 +13,7 @@ from keras_caps.ops.vectors import routing_dtype
 
 # Half precision holds every whole number only up to these.
 _LARGEST_EXACT = {"bfloat16": 256, "float16": 2048}
+_SMALLEST_TELLING_BATCH = 16  # labels
 
 
 def fit_scores(labels: Shape, scores: Shape) -> bool:
@@ -22,12 +23,12 @@ def fit_scores(labels: Shape, scores: Shape) -> bool:
 
 
 def present_and_absent(
-    owner: object, labels: Tensor, scores: Tensor
+    owner: object, labels: Tensor, scores: Tensor, negative: str | None = "unknown"
 ) -> tuple[Tensor, Tensor]:
     """How far each class is present and absent, each shaped like `scores`.
 
-    Both are 0 for a negative label, which is unknown. A label that has no meaning
-    raises an error or, where compiled code cannot, makes both NaN.
+    Both are 0 for an unknown label. `negative` is the losses' `negative_labels`. A
+    label with no meaning raises an error or, in compiled code, makes both NaN.
     """
     if len(labels.shape) < len(scores.shape):
         labels = ops.expand_dims(labels, -1)
@@ -39,14 +40,20 @@ def present_and_absent(
 
     # With one class, a label says whether it is present: class numbers would all be 0.
     numbered = ops.not_equal(width, classes)
+    is_negative = ops.logical_and(labels < 0, labels > -math.inf)
+    has_sign = ops.logical_and(is_negative, ops.logical_not(numbered))
+    if negative == "absent":
+        labels = ops.where(has_sign, ops.zeros_like(labels), labels)
     numbers = ops.cast(ops.arange(classes), labels.dtype)
     is_class = ops.cast(labels == numbers, labels.dtype)
     targets = ops.where(numbered, is_class, labels)
     meaningful = ops.where(
         numbered, ops.any(is_class, axis=-1, keepdims=True), labels <= 1
     )
-    valid = ops.where(labels < 0, labels > -math.inf, meaningful)
+    valid = ops.where(labels < 0, is_negative, meaningful)
     _refuse_unless(valid, labels, _expectation(name, width, classes))
+    if negative is None:
+        valid = ops.logical_and(valid, _is_unambiguous(name, labels, has_sign))
 
     known = ops.cast(labels >= 0, labels.dtype)
     # The NaN comes last: XLA turns a product with a comparison into a choice of 0.
@@ -55,6 +62,25 @@ def present_and_absent(
         for share in (targets, 1 - targets)
     )
     return present, absent
+
+
+def _is_unambiguous(name: str, labels: Tensor, is_negative: Tensor) -> Tensor:
+    """Refuses a batch of only 1 and negative labels, in which -1 may well mean no."""
+    is_one = ops.equal(labels, 1)
+    is_ambiguous = ops.logical_and(
+        ops.all(ops.logical_or(is_one, is_negative)),
+        ops.logical_and(ops.any(is_one), ops.any(is_negative)),
+    )
+    _refuse_unless(
+        ops.logical_not(ops.logical_and(is_ambiguous, is_negative)),
+        labels,
+        f"{name} expects a batch with negative labels to hold a 0 too, since labels of "
+        '1 and -1 usually mean yes and no. Pass `negative_labels="absent"` if they do, '
+        'or `negative_labels="unknown"`. Received:',
+    )
+    # Compiled code can only give NaN, which a last small batch must not do by chance.
+    is_large = ops.sum(ops.ones_like(labels)) >= _SMALLEST_TELLING_BATCH
+    return ops.logical_not(ops.logical_and(is_ambiguous, is_large))
 
 
 def _check_exact(name: str, dtype: str, classes: int) -> None:

@@ -1,9 +1,12 @@
 """What the layers that join several sets of capsules share."""
 
+import functools
 from typing import Any
 
+from keras import ops
+
 from keras_caps.backend import Tensors
-from keras_caps.layers import capsules
+from keras_caps.layers import capsules, grid_masks
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.ops import checks
 
@@ -26,13 +29,17 @@ class Merge(CapsuleLayer):
                 f"Received: input_shape={input_shape}"
             )
         poses = [capsules.check_capsules(self, one, None)[0] for one in input_shape]
+        self._check_poses(poses)
+        return poses
+
+    def _check_poses(self, poses: list[capsules.Shape]) -> None:
+        name = type(self).__name__
         fixed = [(*x[:-2], x[-1]) if self._any_counts else x for x in poses]
         if not all(checks.shapes_agree(x, y) for x in fixed for y in fixed):
             but = " but for the number of capsules" * self._any_counts
             raise ValueError(
                 f"{name} expects poses of one shape{but}. Received: poses of {poses}"
             )
-        return poses
 
     def _read(self, inputs: Any, mask: Any) -> list[Tensors]:
         self._pose_shapes(capsules.shapes_of(inputs))
@@ -48,3 +55,11 @@ class Merge(CapsuleLayer):
         if self._any_counts:
             shape[-2] = None if None in axes[-2] else sum(axes[-2])
         return tuple(shape), tuple(shape[:-1])
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        """A position is padding if it is so in every set."""
+        masks = previous_mask or [None] * len(inputs)
+        each = [grid_masks.positions(*one) for one in zip(inputs, masks, strict=True)]
+        if any(present is None for present in each):
+            return None
+        return grid_masks.of_capsules(functools.reduce(ops.logical_or, each))

@@ -4,13 +4,22 @@ from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
-from keras_caps.layers.base import CapsuleLayer, normal, saveable
+from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.non_finite import zero_or_nan
+from keras_caps.layers.published import Publishable
 from keras_caps.ops import checks
 
 
+def primary_activation(layer: Publishable, pose: Tensor, logit: Tensor) -> Tensor:
+    """From poses `[..., dim]` and logits `[..., 1]`."""
+    if not layer.as_published:
+        # Large features lengthen the pose as much as the logit, which this cancels.
+        logit = logit / (1 + ops.mean(ops.abs(pose), axis=-1, keepdims=True))
+    return ops.squeeze(ops.sigmoid(logit + zero_or_nan(logit)), -1)
+
+
 @saveable
-class PrimaryCapsule(CapsuleLayer):
+class PrimaryCapsule(Publishable):
     """Turns a feature vector into capsules, by two dense residual networks each.
 
     Both networks are `x @ S + relu(x @ W1 + b1) @ W2 + b2`. One gives the capsule's
@@ -27,6 +36,9 @@ class PrimaryCapsule(CapsuleLayer):
         bias_initializer: For the biases.
         bias_regularizer: For the biases.
         bias_constraint: For the biases.
+        as_published: By default the activation's logit is divided by one plus the mean
+            size of the pose's entries, so that large features do not saturate it.
+            `True` leaves that out, as the paper does.
 
     Input shape:
         `[batch, features]`.
@@ -116,9 +128,11 @@ class PrimaryCapsule(CapsuleLayer):
         self._check_input(capsules.shapes_of(inputs))
         capsules.check_unchanged(self, "features", (self._features,), inputs.shape[1:])
         x = self._wide(inputs)
-        logit = ops.squeeze(self._network(x, self.activation_weights), -1)
-        activation = ops.sigmoid(logit + zero_or_nan(logit))
-        return self._narrow(self._network(x, self.pose_weights), activation)
+        pose, logit = (
+            self._network(x, weights)
+            for weights in (self.pose_weights, self.activation_weights)
+        )
+        return self._as_capsules(pose, primary_activation(self, pose, logit))
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         self._check_input(input_shape)

@@ -4,9 +4,10 @@ import keras
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import capsules
+from keras_caps.layers import capsules, grid_masks
 from keras_caps.layers.base import saveable
-from keras_caps.layers.non_finite import zero_or_nan
+from keras_caps.layers.primary_capsule import primary_activation
+from keras_caps.layers.published import Publishable
 from keras_caps.layers.windowed import Sizes, Windowed
 from keras_caps.ops import checks
 from keras_caps.ops.geometry import Window
@@ -28,7 +29,7 @@ def _convolve(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
     return ops.reshape(x, (batch, *window.output_grid(grid), kernel.shape[-1]))
 
 
-class _PrimaryConvCapsule(Windowed):
+class _PrimaryConvCapsule(Publishable, Windowed):
     _arguments = (
         "num_capsules",
         "capsule_dim",
@@ -102,7 +103,8 @@ class _PrimaryConvCapsule(Windowed):
         capsules.check_unchanged(
             self, "channels", self.kernel.shape[-2:-1], inputs.shape[-1:]
         )
-        x, kernel = self._narrow(inputs, self.kernel)
+        capsules.check_mask(mask, inputs.shape[:-1])
+        x, kernel = self._narrow(inputs), self._narrow(self.kernel)
         x = capsules.zero_where_masked(x, mask)
         x = _convolve(x, kernel, self._window)
         x = self._wide(x) + self._wide(self.bias)
@@ -110,27 +112,22 @@ class _PrimaryConvCapsule(Windowed):
         x = ops.reshape(x, (*ops.shape(x)[:-1], self.num_capsules, size))
         if self.activation == "sigmoid":
             pose, logit = ops.split(x, [self.capsule_dim], axis=-1)
-            activation = ops.sigmoid(logit + zero_or_nan(logit))
+            activation = primary_activation(self, pose, logit)
         else:
             # 1 unless a vector is too long to square. It squashes to length 1 anyway.
             scale = 1 + ops.sum(ops.abs(x) * 1e-12, axis=-1, keepdims=True)
             pose, length = direction_and_length(x / ops.stop_gradient(scale), -1)
-            activation = squashed_length(length)
-        activation = ops.squeeze(activation, -1)
+            activation = ops.squeeze(squashed_length(length), -1)
         if mask is not None:
-            activation = activation * self._present(mask)
-        return self._narrow(pose, activation)
+            present = grid_masks.of_windows(mask, self._window)
+            activation = capsules.zero_where_masked(activation, present)
+        return self._as_capsules(pose, activation)
 
-    def _present(self, mask: Tensor) -> Tensor:
-        """1 for the windows that there would be without the masked positions."""
-        masked = 1 - ops.expand_dims(self._wide(mask), -1)
-        window = self._window
-        if self.padding != "valid":
-            # With padding, a window belongs to the position that it is anchored on.
-            ones = (1,) * self._rank
-            window = Window(ones, window.strides, ones, "valid")
-        kernel = ops.ones((*window.kernel_size, 1, 1), masked.dtype)
-        return self._wide(_convolve(masked, kernel, window) < 0.5)
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        mask = capsules.joint_mask(previous_mask)
+        if mask is None or self.as_published:
+            return None
+        return grid_masks.of_capsules(grid_masks.of_windows(mask, self._window))
 
     def _channels_last(self, input_shape: Any) -> capsules.Shape:
         """Checks the feature map's shape, and gives it with the channels last."""
@@ -183,7 +180,7 @@ class PrimaryConvCapsule1D(_PrimaryConvCapsule):
 class PrimaryConvCapsule2D(_PrimaryConvCapsule):
     """Turns a feature map into capsules, by a convolution.
 
-    Capsules that only masked positions give rise to get activation 0.
+    Capsules that only masked positions give rise to get activation 0, and are masked.
 
     Args:
         num_capsules: The number of capsule types at each position.
@@ -205,6 +202,9 @@ class PrimaryConvCapsule2D(_PrimaryConvCapsule):
         bias_initializer: For the convolution's bias.
         bias_regularizer: For the bias.
         bias_constraint: For the bias.
+        as_published: By default a sigmoid's logit is divided by one plus the mean size
+            of the pose's entries, so that large features do not saturate it.
+            `True` leaves that out, as the papers do, and passes no mask on.
 
     Input shape:
         `[batch, rows, columns, channels]`, or with channels first

@@ -1,4 +1,7 @@
+from collections.abc import Callable
 from typing import Any
+
+from keras import ops
 
 from keras_caps.layers.base import normal, saveable
 from keras_caps.layers.transform import Transform
@@ -17,7 +20,7 @@ class ResidualTransform(Transform):
         num_capsules: The number of parents.
         capsule_dim: The size of a vote.
         hidden_dim: The width of the block. By default, `capsule_dim`.
-        bias_initializer: For `b1` and `b2`.
+        bias_initializer: For `b1` and `b2`. By default they start at zero.
         bias_regularizer: For `b1` and `b2`.
         bias_constraint: For `b1` and `b2`.
         **kwargs: As for `LinearTransform`.
@@ -48,7 +51,7 @@ class ResidualTransform(Transform):
         capsule_dim: int,
         *,
         hidden_dim: int | None = None,
-        bias_initializer: Any = "zeros",
+        bias_initializer: Any = None,
         bias_regularizer: Any = None,
         bias_constraint: Any = None,
         **kwargs: Any,
@@ -76,7 +79,7 @@ class ResidualTransform(Transform):
             "output_kernel", (children, parents, hidden, dim), 2, normal(0.5 / hidden)
         )
         self.output_bias = self._add_weight_of(
-            "bias", "output_bias", (children, parents, dim)
+            "bias", "output_bias", (children, parents, dim), self._starting_bias()
         )
         self.shortcut_kernel = None
         if child_dim != dim:
@@ -86,6 +89,15 @@ class ResidualTransform(Transform):
                 1,
                 normal(1 / child_dim),
             )
+
+    def _starting_bias(self) -> Callable | None:
+        """One random bias for each parent, if the routing asks and the user has not."""
+        if self.bias_initializer is not None or not self._shared_bias:
+            return None
+        draw = normal(self._shared_bias**2)
+        return lambda shape, dtype: ops.tile(
+            draw((1, *shape[1:]), dtype), (shape[0], 1, 1)
+        )
 
     def _own_weights(self) -> list[Any]:
         weights = (

@@ -1,6 +1,7 @@
 """What the routing layers share, and the base class for new ones."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras import ops
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules
 from keras_caps.layers.base import CapsuleLayer
+from keras_caps.layers.grid_masks import PaddedGrid
 from keras_caps.layers.linear_transform import LinearTransform
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.residual_transform import ResidualTransform
@@ -17,13 +19,15 @@ from keras_caps.layers.transform import Transform
 from keras_caps.ops import Algorithm, Children, checks, select
 from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.axes import from_rows
-from keras_caps.ops.geometry import Geometry, Window
+from keras_caps.ops.geometry import Geometry, Grid, Window
 
 _TRANSFORMS = {
     "residual": ResidualTransform,
     "linear": LinearTransform,
     "matrix": MatrixTransform,
 }
+# `run` notes its path here, since several threads may be in one layer at once.
+_this_call = threading.local()
 
 
 class Routing(CapsuleLayer):
@@ -34,6 +38,10 @@ class Routing(CapsuleLayer):
     Args:
         num_capsules: The number of parents.
         capsule_dim: The size of a parent's pose.
+        as_published: By default the library's routings scale each
+            example's children to a standard size, and learn a gain and a bias for
+            each parent's activation, so that they train at any depth. `True` gives
+            the layer as its paper has it, with neither. Your own routing always is.
         transform: How votes are made: `"residual"`, `"linear"`, `"matrix"`, or a layer
             that takes `(pose, activation)` and returns `(votes, activation)` or the
             votes alone. None is built if the input already holds votes.
@@ -42,7 +50,8 @@ class Routing(CapsuleLayer):
         kernel_initializer: For the transform's matrices. The default suits the routing.
         kernel_regularizer: For the transform's matrices.
         kernel_constraint: For the transform's matrices.
-        bias_initializer: For a residual transform's biases.
+        bias_initializer: For a residual transform's biases. The default suits the
+            routing.
         bias_regularizer: For a residual transform's biases.
         bias_constraint: For a residual transform's biases.
         compute_path: `"kernel"` is the fused CPU kernel, `"portable"` the tuned
@@ -59,7 +68,7 @@ class Routing(CapsuleLayer):
         normalizes_transform: A subclass sets it to have each linear or matrix
             transform divided by its Frobenius norm.
         starts_smooth: A subclass sets it to have such transforms start the same at
-            every offset of a convolution's window.
+            every offset of a convolution's window, if it is as published.
         grid_positions: How many children share each transform, in a `ClassCapsule`.
         conv_window: The geometry of the convolution that it is in, if it is in one.
 
@@ -89,11 +98,9 @@ class Routing(CapsuleLayer):
         "recompute",
     )
     normalizes_transform = starts_smooth = False
-    # Whether a child's couplings sum to one over all its windows, as kernels assume,
-    # or within each.
+    # Whether, in the paper's convolution, a child's couplings sum to one over all the
+    # windows that hold it. Otherwise they sum to one within each window.
     _spans_windows = True
-    # Whether the activation grows with the sum of the votes, and so with their number.
-    _sums_votes = False
 
     def __init__(
         self,
@@ -105,15 +112,18 @@ class Routing(CapsuleLayer):
         kernel_initializer: Any = None,
         kernel_regularizer: Any = None,
         kernel_constraint: Any = None,
-        bias_initializer: Any = "zeros",
+        bias_initializer: Any = None,
         bias_regularizer: Any = None,
         bias_constraint: Any = None,
         jit_compile: bool | str = "auto",
         recompute: bool = False,
         compute_path: str = "auto",
+        as_published: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        # A user's own formulas run as they are written. `ScaledRouting` has the choice.
+        self.as_published = checks.one_of("as_published", as_published, (True,))
         self.num_capsules = checks.positive_int("num_capsules", num_capsules)
         self.capsule_dim = checks.positive_int("capsule_dim", capsule_dim)
         self.share_transform = checks.one_of(
@@ -129,11 +139,12 @@ class Routing(CapsuleLayer):
         self.return_couplings = False
         self.grid_positions = 1
         self._voted_parents = self.num_capsules  # 1 where a vote serves all parents
-        self._own_children: int | None = None  # see `_weight_rows`
+        # The number of children, if the routing has weights of its own for each.
+        self._own_children: int | None = None
         self.conv_window: Window | None = None
         self._path_taken: str | None = None
-        # While set, it is shown the couplings, which the model need not return, and
-        # the children's activations in the same order.
+        # A plot sets this function to receive the couplings and the children's
+        # activations, so that the model itself need not return them.
         self._observer: Callable[[Tensor, Tensor], None] | None = None
         self._set_weight_options(
             "kernel", kernel_initializer, kernel_regularizer, kernel_constraint
@@ -205,7 +216,7 @@ class Routing(CapsuleLayer):
             recompute=self.recompute,
             training=bool(training),
         )
-        results, self._path_taken = select.run(
+        results, _this_call.path = select.run(
             algorithm, options, children, *map(self._wide, tensors)
         )
         return results
@@ -213,6 +224,10 @@ class Routing(CapsuleLayer):
     def vote_gain(self, children: float | None, child_dim: int) -> float:
         """The ratio of a vote's entries to a pose's at the start of training."""
         return 1.0
+
+    def _shared_bias(self) -> float:
+        """The scale of a starting bias that all of a parent's residual votes share."""
+        return 0.0
 
     @property
     def transform_layer(self) -> keras.layers.Layer | None:
@@ -269,8 +284,9 @@ class Routing(CapsuleLayer):
             transform._gain = self.vote_gain(
                 children and children * self.grid_positions, child_dim
             )
-            if self.conv_window and self.starts_smooth:
+            if self.conv_window and self.starts_smooth and self.as_published:
                 transform._repeats = math.prod(self.conv_window.kernel_size)
+            transform._shared_bias = self._shared_bias()
             transform.build(shapes)
         assert transform is not None
         made = transform.compute_output_spec if transform.built else transform
@@ -280,9 +296,12 @@ class Routing(CapsuleLayer):
     def _weight_rows(self, input_shape: Any) -> int:
         """For a routing's own weight with a row a child: 1 if the children share it."""
         (_, children, _), _ = self._check_input(input_shape)
-        shared = self.share_transform or getattr(self.transform_layer, "shared", False)
-        self._own_children = None if shared else children
+        self._own_children = None if self._shares_transform else children
         return self._own_children or 1
+
+    @property
+    def _shares_transform(self) -> bool:
+        return self.share_transform or getattr(self.transform_layer, "shared", False)
 
     def call(
         self, inputs: Any, mask: Any = None, training: bool | None = None
@@ -304,10 +323,10 @@ class Routing(CapsuleLayer):
         pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
         batch, *grid, _ = ops.shape(activation)
         leading = batch, *geometry.output_grid(grid)
-        children = self._children(geometry, pose, activation, leading)
-        self._path_taken = "reference"
-        results = tuple(self.make_parents(children, training))
-        if select.wanted(self.compute_path) == "kernel" != self._path_taken:
+        _this_call.path = "reference"
+        results = self._route_rows(geometry, pose, activation, leading, training)
+        self._path_taken = path = _this_call.path
+        if select.wanted(self.compute_path) == "kernel" != path:
             raise select.refuse("kernel", f"{type(self).__name__} has no kernel")
         if len(results) < 2 + self.return_couplings:
             raise ValueError(
@@ -318,7 +337,19 @@ class Routing(CapsuleLayer):
         if self._observer is not None and results[2:]:
             _, given = geometry.capsules(pose, activation)
             self._observer(results[2], from_rows(given, leading))
-        return self._narrow(*results[: 2 + self.return_couplings])
+        return self._as_capsules(*results[: 2 + self.return_couplings])
+
+    def _route_rows(
+        self,
+        geometry: Geometry,
+        pose: Tensor,
+        activation: Tensor,
+        leading: tuple,
+        training: bool | None,
+    ) -> Tensors:
+        """The parents, with one row for each example or each window of an example."""
+        children = self._children(geometry, pose, activation, leading)
+        return tuple(self.make_parents(children, training))
 
     def _children(
         self, geometry: Geometry, pose: Tensor, activation: Tensor, leading: tuple
@@ -326,6 +357,9 @@ class Routing(CapsuleLayer):
         transform = self.transform_layer
         if transform is None:
             return Children(Wiring(), pose, activation)
+        # The fast paths add the same coordinates to every example, so they are handed
+        # the finished votes of a padded grid.
+        is_padded = isinstance(geometry, PaddedGrid)
         if isinstance(transform, Transform) and type(transform).call is Transform.call:
             if transform.activity_regularizer is not None:
                 geometry.votes(self._call_transform, pose, activation)  # for its loss
@@ -333,11 +367,14 @@ class Routing(CapsuleLayer):
             weights = transform._weights_for(geometry.transforms(types), child_dim)
             normalize = self.normalizes_transform and transform._maths.is_linear
             wiring = Wiring(transform._maths(normalize), geometry, len(weights))
-            return Children(wiring, pose, activation, *map(self._wide, weights))
-        made = geometry.votes(self._call_transform, pose, activation)
-        return Children(
-            Wiring(None, geometry), *(from_rows(x, leading) for x in made), pose
-        )
+            children = Children(wiring, pose, activation, *map(self._wide, weights))
+            if not is_padded:
+                return children
+            made = children.votes, children.activation
+        else:
+            made = geometry.votes(self._call_transform, pose, activation)
+        wiring = Wiring(None, Grid(()) if is_padded else geometry)
+        return Children(wiring, *(from_rows(x, leading) for x in made), pose)
 
     def _call_transform(self, pose: Tensor, activation: Tensor) -> Tensors:
         assert self.transform_layer is not None
@@ -358,41 +395,3 @@ class Routing(CapsuleLayer):
         parents = batch, self.num_capsules
         couplings = [(*parents, children)] if self.return_couplings else []
         return ((*parents, self.capsule_dim), parents, *couplings)
-
-
-class CoupledRouting(Routing):
-    """A routing with couplings, which it can return."""
-
-    _arguments = (*Routing._arguments, "return_couplings")
-
-    def __init__(
-        self,
-        num_capsules: int,
-        capsule_dim: int,
-        *,
-        return_couplings: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(num_capsules, capsule_dim, **kwargs)
-        self.return_couplings = checks.one_of(
-            "return_couplings", return_couplings, (True, False)
-        )
-
-
-class IterativeRouting(CoupledRouting):
-    """A routing that refines its couplings over several iterations."""
-
-    _arguments = (*CoupledRouting._arguments, "iterations")
-
-    def __init__(
-        self,
-        num_capsules: int,
-        capsule_dim: int,
-        iterations: int,
-        return_couplings: bool,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            num_capsules, capsule_dim, return_couplings=return_couplings, **kwargs
-        )
-        self.iterations = checks.positive_int("iterations", iterations)

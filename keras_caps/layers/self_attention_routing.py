@@ -1,15 +1,18 @@
 import math
 from typing import Any
 
-from keras_caps.backend import Tensors
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import CoupledRouting
+from keras_caps.layers.scaled_routing import (
+    SummingRouting,
+    log,
+)
 from keras_caps.ops import Children
 from keras_caps.ops.routings.self_attention import SelfAttention
 
 
 @saveable
-class SelfAttentionRouting(CoupledRouting):
+class SelfAttentionRouting(SummingRouting):
     """The routing of Efficient-CapsNet: one pass, with no iterations.
 
     Couplings are `softmax(<vote, sum of the parent's votes> / sqrt(dim))`. With `s` the
@@ -38,7 +41,8 @@ class SelfAttentionRouting(CoupledRouting):
     """
 
     _spans_windows = False
-    _sums_votes = True
+    # Its couplings compare a vote with a sum that no coupling has divided.
+    _longest_sum, _longest_vote = 0.3, 0.6
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -49,6 +53,9 @@ class SelfAttentionRouting(CoupledRouting):
         bias = self.coupling_bias
         return self.run(SelfAttention(), children, bias, training=training)
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         # He's variance, with all the parents and children counted as inputs.
         return math.sqrt(2 / (self.num_capsules * (children or 1)))
+
+    def _log_length(self, activation: Tensor) -> Tensor:
+        return log(-log(1 - activation))

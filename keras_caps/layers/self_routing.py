@@ -3,21 +3,25 @@ from typing import Any
 
 import keras
 
-from keras_caps.backend import Tensors
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import CoupledRouting
+from keras_caps.layers.scaled_routing import (
+    ScaledRouting,
+    log,
+)
+from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import Children
 from keras_caps.ops.routings.self_routing import SelfRouted
 
 
 @saveable
-class SelfRouting(CoupledRouting):
+class SelfRouting(ScaledRouting):
     """Each child chooses its parents from its own pose, as a mixture of experts does.
 
     Couplings are `softmax(pose @ route_kernel + route_bias)`. A parent's pose is the
     mean of its votes, weighted by coupling times activation, and its activation is its
-    share of all that weight. Activations sum to one, so they cannot score several
-    labels at once.
+    share of all that weight. As published, activations therefore sum to one, and
+    cannot score one class alone or several labels at once.
 
     It needs the children's poses, and so refuses ready-made votes. In a convolution a
     child's couplings sum to one within each window.
@@ -34,14 +38,16 @@ class SelfRouting(CoupledRouting):
     Example:
 
     >>> pose, activation = keras_caps.SelfRouting(4, 16)(np.ones((1, 32, 8)))
-    >>> round(float(keras.ops.convert_to_numpy(activation)[0, 0]), 4)
-    0.25
+    >>> tuple(activation.shape)
+    (1, 4)
 
     Reference:
         Hahn, Pyeon and Kim, 2019: Self-routing capsule networks.
     """
 
     _spans_windows = False
+    # The share that a parent gets does not depend on its votes.
+    _reads_pose = True
 
     def _check_input(self, input_shape: Any) -> tuple[tuple, bool]:
         shape, holds_votes = super()._check_input(input_shape)
@@ -66,6 +72,9 @@ class SelfRouting(CoupledRouting):
         weights = self.route_kernel, self.route_bias
         return self.run(SelfRouted(), children, *weights, training=training)
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         # A mean of so many unrelated votes then has the scale of a child's pose.
         return math.sqrt(children or 1)
+
+    def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
+        return log(measure * self.num_capsules)

@@ -1,22 +1,33 @@
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_caps.backend import Tensors
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import Routing
+from keras_caps.layers.residual_transform import ResidualTransform
+from keras_caps.layers.scaled_routing import (
+    ScaledRouting,
+)
+from keras_caps.layers.scaling import Sizes, reciprocal
 from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.spectral import SOLVERS, Spectral
+from keras_caps.ops.vectors import inverse_root
+
+_THRESHOLD = 0.25
+# The part of a residual transform's votes that its starting bias makes up.
+_BIAS_SHARE = 0.4
 
 
 @saveable
-class SpectralCapsule(Routing):
+class SpectralCapsule(ScaledRouting):
     """A parent is active when its votes lie along one line, which is its pose.
 
     With `Y` the matrix of a parent's votes, each weighted by its child's activation,
     the pose is the top right singular vector of `Y`, and the activation is
-    `sigmoid(eta * (s1^2 / sum(s^2) - b))`. Each parent learns its own `b`.
+    `sigmoid(eta * (s1^2 / sum(s^2) - b))`. Each parent learns its own `b`. Unless the
+    layer is as published, `b` is moved by the ratio that chance would give.
 
     Args:
         num_capsules: The number of parents.
@@ -24,7 +35,8 @@ class SpectralCapsule(Routing):
         solver: `"auto"` finds only the top singular vector. `"svd"` gives the same
             by the backend's full decomposition, several times slower.
         eta: The sharpness of the activation: a number or a Keras schedule. By
-            default it rises linearly from 10 to 20 over 2,000 training steps.
+            default it rises linearly from 5 to 10 over 2,000 training steps, and as
+            published from 10 to 20.
         transform: See `Routing`.
         return_couplings: Return each child's share of each parent's `s1^2` too,
             `[batch, parents, children]`. Parents do not compete, so these sum to 1
@@ -44,7 +56,9 @@ class SpectralCapsule(Routing):
         Bahadori, 2018: Spectral capsule networks.
     """
 
-    _arguments = (*Routing._arguments, "solver", "eta")
+    _arguments = (*ScaledRouting._arguments, "solver", "eta")
+    # Small votes let the transform's biases, which keep the pose stable, learn quickly.
+    _vote_scale = 0.15
 
     def __init__(
         self,
@@ -60,20 +74,26 @@ class SpectralCapsule(Routing):
         threshold_constraint: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(num_capsules, capsule_dim, transform=transform, **kwargs)
-        self.solver = checks.one_of("solver", solver, SOLVERS)
-        self.return_couplings = checks.one_of(
-            "return_couplings", return_couplings, (True, False)
+        super().__init__(
+            num_capsules,
+            capsule_dim,
+            transform=transform,
+            return_couplings=return_couplings,
+            **kwargs,
         )
-        if eta is None:
-            eta = keras.optimizers.schedules.PolynomialDecay(10.0, 2000, 20.0)
-        self.eta = annealing.check_annealed("eta", eta)
+        self.solver = checks.one_of("solver", solver, SOLVERS)
+        self.eta = None if eta is None else annealing.check_annealed("eta", eta)
         self._set_weight_options(
             "threshold",
-            threshold_initializer or keras.initializers.Constant(0.25),
+            threshold_initializer or keras.initializers.Constant(_THRESHOLD),
             threshold_regularizer,
             threshold_constraint,
         )
+
+    def _shared_bias(self) -> float:
+        # The top direction of unrelated votes is all but tied with the next, and the
+        # smallest change turns it. A part that all votes share keeps it stable.
+        return 0.0 if self.as_published else self._vote_scale
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -85,11 +105,23 @@ class SpectralCapsule(Routing):
     def make_parents(self, children: Children, training: bool | None) -> Tensors:
         algorithm = Spectral(self.solver)
         pose, ratio, *couplings = self.run(algorithm, children, training=training)
-        eta = annealing.advance(self, self.eta, training)
-        activation = keras.ops.sigmoid(eta * (ratio - self._wide(self.threshold)))
-        return pose, activation, *couplings
+        if not self.as_published:
+            return pose, ratio, *couplings
+        return pose, ops.sigmoid(self._sharpened(ratio, training)), *couplings
 
-    def get_config(self) -> dict[str, Any]:
-        # Only if it is set, since a subclass's own `__init__` may not take it.
-        wanted = {"return_couplings": True} if self.return_couplings else {}
-        return super().get_config() | wanted
+    def _sharpened(self, ratio: Tensor, training: bool | None) -> Tensor:
+        start = 10.0 if self.as_published else 5.0
+        rising = keras.optimizers.schedules.PolynomialDecay(start, 2000, 2 * start)
+        eta = annealing.advance(self, self.eta or rising, training)
+        return eta * (ratio - self._wide(self.threshold))
+
+    def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
+        # Unrelated votes have about this ratio, by the Marchenko-Pastur law.
+        edge = ops.square(inverse_root(sizes.count) + self.capsule_dim**-0.5)
+        usual = ops.minimum(0.6 * edge, 1.0)
+        # Children that are alike and share a transform have this part in common.
+        alike = (ops.square(sizes.reach) - sizes.count) * reciprocal(sizes.count) ** 2
+        usual = usual + (1 - usual) * ops.minimum(alike, 1.0)
+        if isinstance(self.transform_layer, ResidualTransform):
+            usual = usual + (1 - usual) * _BIAS_SHARE
+        return self._sharpened(measure - usual + _THRESHOLD, training)

@@ -61,7 +61,7 @@ class SpreadMargin(CapsuleLayer):
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         self.compute_output_shape(capsules.shapes_of(inputs))
         annealing.advance(self, self.margin, training)
-        return self._narrow(inputs)[0]
+        return self._narrow(inputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor | None:
         return previous_mask

@@ -40,6 +40,8 @@ class Transform(CapsuleLayer):
         self._gain = 1.0
         # It may also want the first children's matrices repeated for the others.
         self._repeats = 1
+        # And it may want a residual transform to start with a bias of this scale.
+        self._shared_bias = 0.0
 
     def build(self, input_shape: Any) -> None:
         (_, children, child_dim), _ = capsules.check_capsules(self, input_shape, 0)
@@ -79,7 +81,7 @@ class Transform(CapsuleLayer):
         capsules.check_capsules(self, capsules.shapes_of(inputs), 0)
         pose, activation = capsules.read_capsules(inputs, mask, self._wide_dtype)
         votes = self._maths().votes(pose, self._weights_for(*pose.shape[1:]))
-        return self._narrow(votes, activation)
+        return self._as_capsules(votes, activation)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         (batch, children, _), _ = capsules.check_capsules(self, input_shape, 0)

@@ -4,9 +4,9 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import capsules
+from keras_caps.layers import capsules, grid_masks
+from keras_caps.layers.any_capsules import AnyCapsulesLayer
 from keras_caps.layers.base import saveable
-from keras_caps.layers.head import Head
 from keras_caps.layers.windowed import Sizes
 from keras_caps.ops import checks
 
@@ -22,7 +22,7 @@ def _repeat(x: Tensor, sizes: tuple[int, ...]) -> Tensor:
 
 
 @saveable
-class UpsampleCapsules(Head):
+class UpsampleCapsules(AnyCapsulesLayer):
     """Enlarges a grid of capsules, by repeating each position.
 
     With a capsule convolution after it, it does the job of a transposed convolution.
@@ -65,9 +65,17 @@ class UpsampleCapsules(Head):
     def call(self, inputs: Any, mask: Any = None) -> Tensors:
         pose, activation = self._read(inputs, mask)
         sizes = self._sizes(tuple(pose.shape))
-        return self._narrow(_repeat(pose, sizes), _repeat(activation, sizes))
+        return self._as_capsules(_repeat(pose, sizes), _repeat(activation, sizes))
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         batch, *grid, types, dim = pose = self._shapes(input_shape)[0]
         grid = [n and n * k for n, k in zip(grid, self._sizes(pose), strict=True)]
         return (batch, *grid, types, dim), (batch, *grid, types)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        present = grid_masks.positions(inputs, previous_mask)
+        if present is None:
+            return None
+        for axis, size in enumerate(self._sizes((*present.shape, None, None)), 1):
+            present = ops.repeat(present, size, axis=axis)
+        return grid_masks.of_capsules(present)

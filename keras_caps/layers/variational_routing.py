@@ -4,24 +4,24 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_caps.backend import Tensors
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers.base import saveable
-from keras_caps.layers.routing import IterativeRouting
+from keras_caps.layers.scaled_routing import (
+    GaussianRouting,
+)
+from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import Children
 from keras_caps.ops.routings.variational import Variational
 
 
 @saveable
-class VariationalRouting(IterativeRouting):
+class VariationalRouting(GaussianRouting):
     """EM routing with priors, so that no parent's Gaussian collapses onto one vote.
 
     The pose is the Gaussian's posterior mean. The activation is the sigmoid of minus
-    its entropy times its share of the children. Both are batch-normalised first, for
-    each parent, so training needs batches of more than one example. That cancels the
-    paper's two betas, which are left out.
-
-    The priors have a fixed scale, so give it short children, as after a squash: long
-    votes harden the couplings, and it learns badly.
+    its entropy times its share of the children. As published, both are batch-normalised
+    first, for each parent, so training then needs batches of more than one example.
+    That cancels the paper's two betas, which are left out.
 
     The paper's transform is `"matrix"`.
 
@@ -43,6 +43,9 @@ class VariationalRouting(IterativeRouting):
         Ribeiro, Leontidis and Kollias, 2020: Capsule routing via variational Bayes.
     """
 
+    # Votes that are long beside the prior's fixed scale would harden the couplings.
+    _vote_scale = 0.1
+
     def __init__(
         self,
         num_capsules: int,
@@ -53,11 +56,16 @@ class VariationalRouting(IterativeRouting):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            num_capsules, capsule_dim, iterations, return_couplings, **kwargs
+            num_capsules,
+            capsule_dim,
+            iterations=iterations,
+            return_couplings=return_couplings,
+            **kwargs,
         )
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
+        # Only the published layer uses these, but any may be given its weights.
         self.pose_norm = self._add_norm("pose_norm", self.capsule_dim)
         self.activation_norm = self._add_norm("activation_norm")
 
@@ -78,12 +86,18 @@ class VariationalRouting(IterativeRouting):
     def make_parents(self, children: Children, training: bool | None) -> Tensors:
         algorithm = Variational(self.iterations)
         mean, logit, *couplings = self.run(algorithm, children, training=training)
+        if not self.as_published:
+            return mean, logit, *couplings
         activation = ops.sigmoid(self.activation_norm(logit, training=training))
         return self.pose_norm(mean, training=training), activation, *couplings
 
-    def vote_gain(self, children: float | None, child_dim: int) -> float:
+    def _published_gain(self, children: float | None, child_dim: int) -> float:
         # The published variance. Votes that are large beside the prior's scale make
         # the couplings so sharp that a stack does not learn.
         rows = math.isqrt(child_dim) if self.transform == "matrix" else child_dim
         fan = ((children or 1) + self.num_capsules) * self.capsule_dim
         return math.sqrt(2 * rows / fan)
+
+    def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
+        # The measure is a parent's share times an entropy, which grows with `dim`.
+        return measure * self.num_capsules / self.capsule_dim + 0.5

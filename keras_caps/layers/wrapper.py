@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from keras_caps.backend import Tensors
-from keras_caps.layers import capsules
+from keras_caps.backend import Tensor
+from keras_caps.layers import capsules, grid_masks
 from keras_caps.layers.base import CapsuleLayer
 from keras_caps.layers.routing import Routing
 from keras_caps.ops.geometry import Geometry, Window
@@ -42,11 +42,12 @@ class Wrapper(CapsuleLayer):
             self._describe(grid)
             self.routing.build((None, self._geometry(len(grid)).transforms(types), dim))
 
-    def call(
-        self, inputs: Any, mask: Any = None, training: bool | None = None
-    ) -> Tensors:
-        geometry = self._geometry(len(self._pose_shape(capsules.shapes_of(inputs))) - 3)
-        return self._narrow(*self.routing.call_over(geometry, inputs, mask, training))
+    def _geometry_of(self, inputs: Any) -> Geometry:
+        return self._geometry(len(self._pose_shape(capsules.shapes_of(inputs))) - 3)
+
+    def _padding_mask(self, inputs: Any, mask: Any) -> Tensor | None:
+        """The papers' layers take padding for positions with no capsule in them."""
+        return None if self.routing.as_published else grid_masks.positions(inputs, mask)
 
     def compute_output_shape(self, input_shape: Any) -> tuple:
         batch, *grid, types, dim = self._pose_shape(input_shape)

@@ -1,5 +1,6 @@
 """Image classifiers: CapsNet, Efficient-CapsNet, matrix capsules, and a small pair."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ def image_network(
     capsule_types: int | None = None,
     capsule_dim: int = 16,
     capsule_dropout: float = 0.0,
+    as_published: bool | None = None,
     **routing_options: Any,
 ) -> keras.Model:
     """Builds a model from pixels of 0 to 255 to a score from 0 to 1 for each class.
@@ -55,6 +57,8 @@ def image_network(
         capsule_dim: The size of a class capsule.
         capsule_dropout: The share of primary capsules dropped in training. The plain
             network drops that share of the features in their place.
+        as_published: For the capsule layers. By default it is true for the papers'
+            networks, and false for the small one.
         **routing_options: For the routing layers.
 
     Example:
@@ -63,7 +67,7 @@ def image_network(
     (None, 10)
     """
     checks.one_of("network", network, IMAGES.settings["network"].range)
-    if network == "plain" and (routing or routing_options):
+    if network == "plain" and (routing or routing_options or as_published):
         raise ValueError("The plain network has no routing to choose or set.")
     is_first = keras.config.image_data_format() == "channels_first"
     if is_first and image_shape[0] < min(image_shape[1:]):
@@ -78,6 +82,11 @@ def image_network(
         if default is not None and (name == "transform" or routing in setting.by):
             routing_options.setdefault(name, default)
     types = capsule_types or IMAGES.settings["capsule_types"].default_for(network)
+    if as_published is None:
+        as_published = IMAGES.settings["as_published"].default_for(network)
+    if as_published:
+        routing_options["as_published"] = True
+    primary = functools.partial(PrimaryConvCapsule2D, types, as_published=as_published)
 
     def route(count: int, name: str | None = None) -> Routing:
         return ROUTINGS[routing](count, capsule_dim, name=name, **routing_options)
@@ -89,23 +98,27 @@ def image_network(
             x = _small_stem(x)
             scores = _plain_head(x, types, capsule_dim, capsule_dropout, classes)
         elif network == "matrix":
-            scores = _matrix(x, route, types, capsule_dim, capsule_dropout, classes)
+            scores = _matrix(x, primary(capsule_dim), route, capsule_dropout, classes)
         else:
-            x = CapsuleDropout(capsule_dropout)(_primary(x, network, routing, types))
+            if network == "efficient":
+                x = _efficient_primary(x, types)
+            else:
+                x = _convolutional_primary(x, primary, network, routing)
+            x = CapsuleDropout(capsule_dropout)(x)
             scores = CapsuleActivation(dtype="float32")(route(classes, CAPSULES)(x))
     return keras.Model(images, scores, name=network)
 
 
-def _primary(x: Any, network: str, routing: str, types: int) -> Any:
-    if network == "efficient":
-        return _efficient_primary(x, types)
+def _convolutional_primary(
+    x: Any, primary: Callable[..., keras.Layer], network: str, routing: str
+) -> Any:
     if network == "capsnet":
         x, dim, size = layers.Conv2D(256, 9, activation="relu")(x), 8, 9
     else:
         x, dim, size = _small_stem(x), 16, 3
     entry = ALGORITHMS.get(routing)  # Users may add to `ROUTINGS` alone.
     kind = "squash" if entry and entry.squashed else "sigmoid"
-    x = PrimaryConvCapsule2D(types, dim, size, strides=2, activation=kind)(x)
+    x = primary(dim, size, strides=2, activation=kind)(x)
     return FlattenCapsules()(x)
 
 
@@ -134,14 +147,13 @@ def _plain_head(x: Any, types: int, dim: int, dropout: float, classes: int) -> A
 
 def _matrix(
     x: Any,
+    primary: keras.Layer,
     route: Callable[..., Routing],
-    types: int,
-    dim: int,
     dropout: float,
     classes: int,
 ) -> Any:
     x = layers.Conv2D(64, 5, strides=2, padding="same", activation="relu")(x)
-    x = CapsuleDropout(dropout)(PrimaryConvCapsule2D(types, dim)(x))
+    x = CapsuleDropout(dropout)(primary(x))
     x = ConvCapsule2D(route(16), 3, strides=2)(x)
     x = ConvCapsule2D(route(16), 3)(x)
     x = ClassCapsule(route(classes), name=CAPSULES)(x)

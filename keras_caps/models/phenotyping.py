@@ -149,7 +149,11 @@ def phenotyping_network(
             sizes = {"hidden_capsules": hidden_capsules} if hidden_capsules else {}
             logits = (head or _capsules)(
                 x,
-                functools.partial(ROUTINGS[model], capsule_dim=capsule_dim, **options),
+                functools.partial(
+                    ROUTINGS[model],
+                    capsule_dim=capsule_dim,
+                    **{"as_published": True} | options,
+                ),
                 primary=(primary_capsules, primary_dim),
                 sizes=sizes | {CAPSULES: labels},
                 dropout=capsule_dropout,
@@ -202,7 +206,7 @@ def _capsules(
     sizes: Mapping[str, int],
     dropout: float,
 ) -> Any:
-    capsules = PrimaryCapsule(*primary)(features)
+    capsules = PrimaryCapsule(*primary, as_published=True)(features)
     for name, count in sizes.items():
         if dropout:
             capsules = CapsuleDropout(dropout)(capsules)

@@ -101,7 +101,12 @@ def _plain_features(x: Any, logits: int, classes: int) -> Any:
 
 
 def _routing(head: str, classes: int, sharpness: float) -> Routing:
-    options: dict[str, Any] = {"transform": "linear", "return_couplings": True}
+    # `ObjectFinder` compares windows with each other, so none may be scaled by itself.
+    options: dict[str, Any] = {
+        "as_published": True,
+        "transform": "linear",
+        "return_couplings": True,
+    }
     if head == "spectral":
         return SpectralCapsule(classes, _DIM, eta=sharpness, **options)
     if head == "em":

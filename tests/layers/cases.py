@@ -58,6 +58,10 @@ class SecondInput(keras.layers.Layer):
         if isinstance(self.inner, kc.LabelAwareAttention):
             return self.inner(inputs, keras.tree.flatten(inputs)[0][:, 0])
 
+        if isinstance(self.inner, kc.CropCapsules):
+            shorter = keras.tree.map_structure(lambda x: x[:, 1:], inputs)
+            return self.inner([inputs, shorter])
+
         activation = keras.tree.flatten(inputs)[:2][-1]  # or a lone pose
 
         def changed(x):
@@ -280,6 +284,7 @@ CASES = {
         for name, make, shapes in [
             ("add", kc.AddCapsules, SEQUENCE),
             ("concatenate", kc.ConcatenateCapsules, SEQUENCE),
+            ("crop", kc.CropCapsules, SEQUENCE),
             ("label-aware", of(kc.LabelAwareAttention, sharpness=0.7), DENSE),
         ]
     },
@@ -291,6 +296,9 @@ CASES = {
             ("guo", of(kc.compat.guo.CapsuleLayer, 3, 5, 2)),
         ]
     },
+    "head": Case(
+        of(kc.CapsuleHead, 3, capsule_dim=4), [(3, 2, 5)], np_layers.head, **PLAIN
+    ),
     "dropout": Case(of(kc.CapsuleDropout, 0.1), DENSE, np_layers.unchanged, **PLAIN),
     "flatten": Case(kc.FlattenCapsules, GRID, np_layers.flatten, **PLAIN),
     "select": Case(kc.SelectCapsule, DENSE, np_layers.select, **PLAIN),

@@ -1,6 +1,5 @@
 """Squashed vectors, couplings, masks and channels first, as a layer's input."""
 
-import warnings
 from pathlib import Path
 
 import keras
@@ -24,31 +23,18 @@ PRIMARY_CONVOLUTIONS = ["primary1d", "primary2d"]
 
 
 @pytest.mark.parametrize(
-    "cls, lone, split",
+    "cls, split",
     [
-        (kc.CapsuleActivation, [1, 1], [0.1, 0.9]),
-        (kc.SelectCapsule, [0.1, 0, 0, 0], [0, 0, 0, 0.9]),
+        (kc.CapsuleActivation, [0.1, 0.9]),
+        (kc.SelectCapsule, [0, 0, 0, 0.9]),
     ],
 )
-def test_squashed_vectors_get_a_warning_until_they_are_split(cls, lone, split):
+def test_squashed_vectors_are_refused_until_they_are_split(cls, split):
     layer = cls()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        capsules = kc.CapsulesFromVectors()(SQUASHED)
-        assert_all_close(layer(capsules), np.float32([split]))
-    for unwarned in layer, cls():
-        with pytest.warns(UserWarning, match="CapsulesFromVectors") as caught:
-            assert_all_close(unwarned(SQUASHED), np.float32([lone]))
-        assert [w.category for w in caught].count(UserWarning) == 1
-    with pytest.warns(UserWarning, match="CapsulesFromVectors"):
-        cls()(keras.Input((2, 2)))
-
-
-def test_weighting_undoes_the_split():
-    vectors = np.float32([[[0.3, -0.4], [0, 0], [3e30, 4e30]]])
-    capsules = kc.CapsulesFromVectors()(vectors)
-    assert_all_close(capsules[1], np.float32([[0.5, 0, 5e30]]))
-    assert_all_close(kc.CapsulePose(weighted=True)(capsules), vectors)
+    assert_all_close(layer(kc.CapsulesFromVectors()(SQUASHED)), np.float32([split]))
+    for refuser, lone in (layer, SQUASHED), (cls(), keras.Input((2, 2))):
+        with pytest.raises(ValueError, match="CapsulesFromVectors"):
+            refuser(lone)
 
 
 @pytest.mark.parametrize("name", TAKE_CAPSULES)

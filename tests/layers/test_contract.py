@@ -175,7 +175,7 @@ def allowing(policy):
 def test_outputs_and_weights_have_the_policys_dtypes(case, policy):
     with allowing(policy):
         layer = case.make(dtype=policy)
-        layer(packed([keras.Input(shape) for shape in case.shapes]))
+        specs = layer(packed([keras.Input(shape) for shape in case.shapes]))
         call = functools.partial(layer, training=True)
         inputs = packed(case.inputs())
         if BACKEND == "jax":  # which would compile each op
@@ -185,10 +185,14 @@ def test_outputs_and_weights_have_the_policys_dtypes(case, policy):
                 outputs = jax.eval_shape(call, inputs)
         else:
             assert_finite(outputs := call(inputs))
-    found = {
-        keras.backend.standardize_dtype(y.dtype) for y in keras.tree.flatten(outputs)
-    }
-    assert found == {layer.compute_dtype}
+    # Activations stay in float32 or wider, where a confident one is not rounded to 1.
+    expected = [layer.compute_dtype] * len(keras.tree.flatten(outputs))
+    expected[1:2] = ["float64" if policy == "float64" else "float32"][
+        : len(expected) - 1
+    ]
+    for found in outputs, specs:
+        dtypes = [y.dtype for y in keras.tree.flatten(found)]
+        assert list(map(keras.backend.standardize_dtype, dtypes)) == expected
     assert {w.dtype for w in layer.trainable_weights} <= {layer.variable_dtype}
 
 
@@ -245,6 +249,8 @@ def test_wrong_shapes_are_explained(case):
     good = case.inputs()
     if isinstance(case.make(), keras_caps.CapsulesFromVectors):
         bad = [[np.ones((3, 4), "float32")], [good[0], good[0][..., 0]]]
+    elif isinstance(case.make(), keras_caps.CapsuleHead):
+        bad = [[np.ones(3, "float32")], [good[0], good[0]]]
     elif len(good) == 1:
         bad = [[good[0][..., None]], [good[0], good[0]]]
     else:

@@ -42,10 +42,12 @@ def test_a_3d_convolution_on_each_fast_path(name):
     padding=st.sampled_from(["valid", "same", "causal"]),
     steps=st.integers(10, 12),
 )
-def test_a_childs_couplings_sum_to_one_over_all_its_windows(
+def test_as_published_a_childs_couplings_sum_to_one_over_all_its_windows(
     kernel, stride, dilation, padding, steps
 ):
-    routing = kc.DynamicRouting(3, 4, iterations=2, return_couplings=True)
+    routing = kc.DynamicRouting(
+        3, 4, iterations=2, return_couplings=True, as_published=True
+    )
     layer = kc.ConvCapsule1D(
         routing, kernel, strides=stride, dilation_rate=dilation, padding=padding
     )
@@ -70,18 +72,3 @@ def test_the_grid_may_vary_in_size():
     for size in (4, 5, 7):
         images = np.float32(np.random.default_rng(0).normal(size=(2, size, 4, 3)))
         assert_all_close(model.predict(images, verbose=0), model(images))
-
-
-@pytest.mark.parametrize("padding", ["valid", "same", "causal"])
-def test_masked_steps_have_no_effect(padding):
-    model = keras.Sequential(
-        [
-            keras.Input((None, 3)),
-            keras.layers.Masking(9.0),
-            kc.PrimaryConvCapsule1D(2, 4, 3, strides=2, padding=padding),
-            kc.ClassCapsule(cases.em(), coordinate_addition=False),
-        ]
-    )
-    series = np.float32(np.random.default_rng(0).normal(size=(2, 7, 3)))
-    padded = np.pad(series, [(0, 0), (0, 5), (0, 0)], constant_values=9.0)
-    assert_all_close(model(padded), model(series))

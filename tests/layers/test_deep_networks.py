@@ -40,6 +40,7 @@ def test_adding_absent_capsules_changes_nothing():
         (kc.AddCapsules, [(1, 3, 4), (1, 1, 4)], "one shape. "),
         (kc.ConcatenateCapsules, [(1, 3, 4), (1, 3, 5)], "one shape but"),
         (kc.ConcatenateCapsules, [(1, 6, 3, 4), (1, 5, 3, 4)], "one shape but"),
+        (kc.CropCapsules, [(1, 3, 2, 4), (1, 4, 2, 4)], "no smaller"),
         (kc.UpsampleCapsules, (1, 3, 4), "with a grid"),
         (lambda: kc.UpsampleCapsules((2, 2)), (1, 5, 3, 4), "with a grid"),
         (lambda: kc.UpsampleCapsules(0), (1, 5, 3, 4), "size=0"),
@@ -105,15 +106,10 @@ def test_the_gradient_goes_through_the_batchs_statistics():
     )
 
 
-# At their defaults these two have couplings so sharp that eight layers learn slowly.
-SOFTER = {"agglomerative": {"temperature": 1.0}, "em": {"variance_floor": 1.0}}
-
-
 def eight_convolutions(name):
     for _ in range(8):
-        routing = kc.layers.ROUTINGS[name](4, 8, **SOFTER.get(name, {}))
+        routing = kc.layers.ROUTINGS[name](4, 8)
         yield kc.ConvCapsule1D(routing, 3, padding="same")
-        yield kc.CapsuleNormalization()
 
 
 def ordered_marks(count, seed):
@@ -128,7 +124,7 @@ def ordered_marks(count, seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
-def test_eight_normalised_convolutions_learn_and_neither_fade_nor_saturate(name):
+def test_eight_convolutions_learn_and_neither_fade_nor_saturate(name):
     keras.utils.set_random_seed(0)
     inputs, activations = keras.Input((8, 2)), []
     x = kc.PrimaryConvCapsule1D(4, 8)(inputs)
@@ -145,7 +141,7 @@ def test_eight_normalised_convolutions_learn_and_neither_fade_nor_saturate(name)
     model.fit(*ordered_marks(300 * 16, 0), batch_size=16, verbose=0)
 
     series, labels = ordered_marks(100, 1)
-    scores, *found = arrays(keras.Model(inputs, [scores, *activations[1::2]])(series))
+    scores, *found = arrays(keras.Model(inputs, [scores, *activations])(series))
     assert np.mean(scores.argmax(axis=1) == labels) > 0.9
     for activation in found:
         assert np.mean((activation > 0.02) & (activation < 0.98)) > 0.9

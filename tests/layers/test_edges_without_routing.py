@@ -60,17 +60,12 @@ def test_what_a_non_finite_feature_reaches_is_not_finite(name):
         assert not np.isfinite(activation[2:, reached]).any()
 
 
-@pytest.mark.filterwarnings("ignore:.*lone pose")
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_heads_do_not_hide_what_is_not_finite(value):
     pose, activation = np.ones((1, 3, 2), "float32"), np.float32([[0.5, value, 0.2]])
     assert np.isnan(arrays(kc.SelectCapsule()((pose, activation)))[0]).all()
     logits = arrays(kc.CapsuleActivation(logits=True)((pose, activation)))[0]
     assert not np.isfinite(logits[0, 1])
-    pose[0, 1, 0] = value
-    np.testing.assert_array_equal(
-        arrays(kc.CapsuleActivation()(pose))[0], [[1, np.nan, 1]]
-    )
 
 
 def split_then(head):

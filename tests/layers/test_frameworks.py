@@ -413,6 +413,7 @@ def test_a_subclass_of_a_transform_is_called(name):
     make, inputs = getattr(cases, name), cases.CASES["em"].inputs()
     own, stock = make(transform=Doubled(3, 4)), make(transform="linear")
     own(inputs), stock(inputs)
+    stock.set_weights(own.get_weights())
     stock.transform_layer.kernel.assign(2 * own.transform_layer.kernel.numpy())
     results = [checks.differentiate(layer, inputs) for layer in (own, stock)]
     assert_all_close(*([*outputs, *gradients[:2]] for outputs, _, gradients in results))

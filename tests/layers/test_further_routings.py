@@ -27,7 +27,7 @@ def test_digamma():
 
 
 def test_variational_routing_normalises_over_the_batch_and_keeps_the_averages():
-    layer = cases.small("variational")()
+    layer = cases.small("variational")(as_published=True)
     pose, activation = arrays(layer(INPUTS, training=True))
     votes = arrays(layer.transform_layer(INPUTS))
     m, z, _ = oracles.per_example(lambda *x: oracles.variational(*x, 2), *votes)
@@ -81,7 +81,7 @@ def test_children_that_share_a_transform_layer_share_the_routings_weights(make):
     ],
 )
 def test_matrices_start_with_the_published_variance(cls, variance):
-    layer = cls(10, 16)
+    layer = cls(10, 16, as_published=True)
     layer.build((None, 40, 8))
     assert layer.transform_layer.kernel.numpy().var() == pytest.approx(variance, 0.05)
 
@@ -93,7 +93,7 @@ def test_mind_draws_anew_in_training_alone_and_its_interests_differ():
     assert np.abs(first - second).max() > 0.1
     assert_all_close(layer(POSE), served, 0)
     assert np.abs(served[0][:, 0] - served[0][:, 1]).max() > 0.1
-    assert [w.shape for w in layer.trainable_weights] == [(1, 4, 1, 4)]
+    assert [w.shape for w in layer.trainable_weights] == [(3, 4), (1, 4, 1, 4)]
 
     twin(POSE)
     twin.transform_layer.set_weights(layer.transform_layer.get_weights())
@@ -107,11 +107,26 @@ def test_padding_anywhere_in_a_long_history_changes_no_interest():
     assert_all_close(layer(padded, mask=padded[..., 0] != 9), layer(history))
 
 
+def test_a_spare_interest_never_scores_and_is_never_picked():
+    random = np.random.default_rng(0)
+    interests = mind(adaptive=True)(POSE[:, :3])  # three children make two interests
+    vectors = arrays(kc.CapsulePose(weighted=True)(interests))[0]
+    items = np.float32(random.normal(size=(4, 50)))
+    assert (scores := (vectors[:, :2] @ items).max(axis=1)).min() < 0
+    assert_all_close((vectors @ items).max(axis=1), scores)
+
+    mapped = keras.layers.Dense(4, bias_initializer="ones")(vectors)
+    target = np.float32(random.normal(size=(4, 4)))
+    for sharpness in None, 1.0:
+        pick = kc.LabelAwareAttention(sharpness=sharpness)
+        assert_all_close(pick(mapped, target), pick(mapped[:, :2], target))
+
+
 def test_the_number_of_interests_follows_the_historys_length():
     lengths = np.array([0, 1, 2, 3, 6, 7, 14, 15, 40])
     history = np.ones((len(lengths), 40, 4), "float32")
     mask = np.arange(40) < lengths[:, None]
-    _, activation = arrays(mind(adaptive=True)(history, mask=mask))
+    _, activation = arrays(mind(adaptive=True, as_published=True)(history, mask=mask))
     assert list((activation > 0).sum(axis=1)) == [0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 

@@ -22,7 +22,7 @@ def test_selection_is_by_label_in_training_and_by_strength_otherwise(labels):
 
 
 def test_selection_refuses_labels_of_another_shape():
-    with pytest.raises(ValueError, match=r"\[batch, 3\].*Received"):
+    with pytest.raises(ValueError, match=r"\[2, 3\].*Received"):
         kc.SelectCapsule()((POSE, ACTIVATION), labels=np.ones((2, 5)))
 
 

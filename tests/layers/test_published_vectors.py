@@ -40,7 +40,7 @@ def vectors(capsules):
 
 def test_self_attention(stored):
     case = stored("self_attention")
-    layer = kc.SelfAttentionRouting(3, 6)
+    layer = kc.SelfAttentionRouting(3, 6, as_published=True)
     layer, inputs = built(layer, case, coupling_bias=case["bias"].T)
     assert_all_close(vectors(layer(inputs)), case["out"])
 
@@ -48,7 +48,7 @@ def test_self_attention(stored):
 def test_self_routing(stored):
     case = stored("self")
     own = {name: case[name] for name in ("route_kernel", "route_bias")}
-    layer, inputs = built(kc.SelfRouting(3, 6), case, **own)
+    layer, inputs = built(kc.SelfRouting(3, 6, as_published=True), case, **own)
     assert_all_close(layer(inputs), [case["out_pose"], case["out_activation"]])
 
 
@@ -57,7 +57,9 @@ def test_self_routing(stored):
 def test_variational(name, path, stored):
     case = stored(name)
     dim = case["pose"].shape[-1]
-    layer = kc.VariationalRouting(3, dim, transform="matrix", compute_path=path)
+    layer = kc.VariationalRouting(
+        3, dim, transform="matrix", compute_path=path, as_published=True
+    )
     layer, inputs = built(layer, case)
     outputs = layer(inputs, training=True)
     assert_all_close(outputs, [case["out_pose"], case["out_activation"]])
@@ -73,7 +75,12 @@ def test_variational(name, path, stored):
 def test_inverted_attention(name, transform, path, stored):
     case = stored(name)
     layer = kc.InvertedAttentionRouting(
-        3, len(case["gamma"]), iterations=3, transform=transform, compute_path=path
+        3,
+        len(case["gamma"]),
+        iterations=3,
+        transform=transform,
+        compute_path=path,
+        as_published=True,
     )
     own = {name: case[name] for name in ("gamma", "beta", "head_bias")}
     layer, inputs = built(layer, case, head_kernel=case["head_kernel"][:, None], **own)
@@ -98,7 +105,7 @@ def assert_interests(layer, inputs, case):
 
 def test_comirec(stored):
     case = stored("comirec")
-    assert_interests(*built(kc.InterestRouting(3, 6), case), case)
+    assert_interests(*built(kc.InterestRouting(3, 6, as_published=True), case), case)
 
 
 @pytest.mark.parametrize("user", range(4))
@@ -107,7 +114,7 @@ def test_mind(user, stored):
     case = {name: x[user : user + 1] for name, x in whole.items()}
     case["kernel"] = whole["kernel"][None, :, None]
     layer = kc.InterestRouting(
-        3, 6, share_transform=True, tie_parents=True, adaptive=True
+        3, 6, share_transform=True, tie_parents=True, adaptive=True, as_published=True
     )
     layer, inputs = built(layer, case)
     logits = np.resize(case["logits"][0].T, layer.first_logits.shape)

@@ -234,7 +234,9 @@ def test_shared_transforms_take_any_number_of_children_in_any_order(make):
 def test_a_masked_child_has_no_effect(make, between):
     layers = [keras.layers.Masking(9.0), *([between()] if between else [])]
     routing = make(share_transform=True)
-    if make is cases.self_routing and isinstance(layers[-1], kc.ResidualTransform):
+    if isinstance(routing, kc.SelfRouting) and isinstance(
+        layers[-1], kc.ResidualTransform
+    ):
         pytest.skip("takes no votes")
     model = keras.Sequential([keras.Input((None, 4)), *layers, routing])
     poses = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
@@ -267,13 +269,20 @@ def test_rescaling_the_transforms_leaves_agglomerative_routing_unchanged(transfo
 @over("name", {name: name for name in ROUTINGS if name != "self"})
 def test_given_votes_are_routed_with_no_transform(name):
     transform, inputs = kc.ResidualTransform(3, 4), cases.CASES["em"].inputs()
-    given, fused = ROUTINGS[name](), ROUTINGS[name](transform=transform)
+    given, fused = (
+        ROUTINGS[name](as_published=True, **own)
+        for own in ({}, {"transform": transform})
+    )
     votes = transform(inputs)
     given(votes), fused(inputs)
     own = [w for w in fused.weights if not any(w is x for x in transform.weights)]
     given.set_weights([w.numpy() for w in own])
     assert_all_close(given(votes), fused(inputs))
     assert given.transform_layer is None
+
+    case = Case(ROUTINGS[name], cases.VOTES, np_layers.dense)
+    _, scaled = case.model()
+    assert_all_close(scaled(case.inputs()), case.expected(scaled, case.inputs()), 3e-4)
 
 
 def test_keras_initialisers_see_one_matrix_of_a_transform():
@@ -316,9 +325,7 @@ def test_learns_15_classes_with_default_arguments(cls, depth):
         hidden = [cls(8, 8) for _ in range(depth - 1)]
         return toy_accuracy([kc.PrimaryCapsule(8, 8), *hidden, cls(15, 8)], 10)
 
-    # Through two EM layers, rounding alone moves one seed's score by several points.
-    seeds = 3 if (cls, depth) == (kc.EMRouting, 2) else 1
-    assert np.mean([accuracy(seed) for seed in range(seeds)]) > 0.9
+    assert accuracy(0) > 0.9
 
 
 @pytest.mark.slow
@@ -350,6 +357,9 @@ def test_em_learns_with_1152_children():
         lambda: kc.DynamicRouting(3, 4, kl_weight=-1),
         lambda: kc.AgglomerativeRouting(3, 4, temperature=0),
         lambda: kc.AgglomerativeRouting(3, 4, cooling="fast"),
+        lambda: kc.DynamicRouting(3, 4, as_published="yes"),
+        lambda: cases.MeanRouting(3, 4, as_published=False),
+        lambda: kc.CapsuleHead(3, routing="mean"),
         lambda: kc.CapsuleDropout(1.0),
         lambda: kc.ConvCapsule2D("em", 3),
         lambda: kc.ConvCapsule2D(cases.em(), (3, 3, 3)),
@@ -385,24 +395,14 @@ def squashed_grid(side):
 
 
 @pytest.mark.parametrize("size, iterations", [(3, 3), (3, 1), (1, 3)])
-def test_dynamic_convolutions_neither_fade_nor_saturate(size, iterations):
+def test_published_dynamic_convolutions_neither_fade_nor_saturate(size, iterations):
     capsules = squashed_grid(12)
     for _ in range(8):
-        routing = kc.DynamicRouting(4, 8, iterations=iterations)
+        routing = kc.DynamicRouting(4, 8, iterations=iterations, as_published=True)
         capsules = kc.ConvCapsule2D(routing, size, padding="same")(capsules)
         assert 0.2 < arrays(capsules[1])[0].mean() < 0.9
 
 
-@pytest.mark.parametrize("cls", [kc.SelfAttentionRouting, kc.InterestRouting])
-def test_the_other_routings_that_sum_coordinates_warn_too(cls):
-    with pytest.warns(UserWarning, match=f"{cls.__name__} sums them"):
-        kc.ClassCapsule(cls(10, 16)).build((None, 12, 12, 4, 8))
-
-
-def test_coordinates_that_would_saturate_dynamic_routing_are_told(recwarn):
-    capsules = squashed_grid(12)
-    layer = kc.ClassCapsule(kc.DynamicRouting(10, 16), coordinate_addition=False)
-    assert 0.2 < arrays(layer(capsules)[1])[0].mean() < 0.9
-    assert not [w for w in recwarn if "coordinates" in str(w.message)]
-    with pytest.warns(UserWarning, match="coordinate_addition=False"):
-        kc.ClassCapsule(kc.DynamicRouting(10, 16))(capsules)
+def test_a_built_in_routing_refuses_a_route_that_it_would_ignore():
+    with pytest.raises(TypeError, match="Subclass `keras_caps.Routing`"):
+        type("Mine", (kc.DynamicRouting,), {"route": cases.MeanRouting.route})

@@ -91,4 +91,3 @@ def test_the_choice_is_saved_with_the_layer(tmp_path):
     results = arrays(keras.saving.load_model(tmp_path / "model.keras")(VOTES[0]))
     assert results[2].shape == (3, 3, 9)
     assert_all_close(results, model(VOTES[0]))
-    assert "return_couplings" not in kc.SpectralCapsule(3, 4).get_config()

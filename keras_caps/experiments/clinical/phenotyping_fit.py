@@ -58,7 +58,10 @@ def compile_core(
         steps = max(1, batches * schedule_epochs(settings) // 2)
         linear = keras.optimizers.schedules.PolynomialDecay
         margin = SpreadMargin(margin=linear(_MARGINS[0], steps, _MARGINS[1]))
-        scores, loss = margin(scores), SpreadLoss(margin, multi_label=True)
+        scores, loss = (
+            margin(scores),
+            SpreadLoss(margin, multi_label=True, negative_labels="unknown"),
+        )
 
     horizon = settings["average_epochs"] * batches
     optimizer = keras.optimizers.Adam(
@@ -82,7 +85,9 @@ def validation_scores(
         return {"val_loss": math.nan}
     if settings["loss"] == "spread":
         # Validation always uses the final margin, so that epochs can be compared.
-        spread = SpreadLoss(_MARGINS[1], multi_label=True, reduction=None)
+        spread = SpreadLoss(
+            _MARGINS[1], multi_label=True, negative_labels="unknown", reduction=None
+        )
         loss = ops.mean(spread(labels, scores))
     else:
         weights = label_weights(cohort, settings["primary_weight"])

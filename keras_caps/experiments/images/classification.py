@@ -25,6 +25,7 @@ from keras_caps.experiments.runs.settings import (
 )
 from keras_caps.experiments.runs.training import History, fit, routing_path
 from keras_caps.layers import SpreadMargin
+from keras_caps.layers.published import make_published
 from keras_caps.losses import MarginLoss, SpreadLoss
 from keras_caps.models.images import (
     DECODER,
@@ -59,6 +60,9 @@ def build_classifier(
     options = {}
     if settings["routing"]:
         options = routing_options(settings, steps * schedule_epochs(settings))
+        # A user's own routing refuses False, so that is passed only where it counts.
+        if settings["as_published"] or settings["network"] != "small":
+            options["as_published"] = settings["as_published"]
     shape = splits["train"][0].shape[1:]
     if settings["shift"] not in range(min(shape[:2])):
         raise InputError(
@@ -88,10 +92,12 @@ def accuracy(classifier: keras.Model, images: np.ndarray, labels: np.ndarray) ->
     return float(np.mean(scores.argmax(axis=1) == labels))
 
 
-def _kind_of_loss(network: str, routing: str) -> Callable[..., Any]:
-    if network == "matrix":
+def _kind_of_loss(settings: Mapping[str, Any]) -> Callable[..., Any]:
+    if settings["network"] == "matrix":
         return SpreadLoss
-    if network == "plain" or ALGORITHMS[routing].exclusive:
+    if settings["network"] == "plain" or (
+        settings["as_published"] and ALGORITHMS[settings["routing"]].exclusive
+    ):
         return keras.losses.SparseCategoricalCrossentropy
     return MarginLoss
 
@@ -115,7 +121,7 @@ def fit_classifier(
             f"devices. Choose a multiple of {count} (--batch-size)."
         )
     trainer, network = classifier, settings["network"]
-    kind = _kind_of_loss(network, settings["routing"])
+    kind = _kind_of_loss(settings)
     loss, weights = kind(), None
     if network == "matrix":
         rising = keras.optimizers.schedules.PolynomialDecay
@@ -195,6 +201,8 @@ def train_image_classifier(
     """
     chosen = choose(IMAGES, settings, resumed_settings(out, overwrite=overwrite))
     classifier = build_classifier(splits, chosen, build or image_network)
+    if chosen["as_published"]:
+        make_published(classifier)
     own_network = network_digest(classifier) if build else None
     with RunFolder(
         out,

@@ -32,6 +32,7 @@ from keras_caps.experiments.runs.run_folder import RunFolder, plain
 from keras_caps.experiments.runs.run_record import resumed_settings
 from keras_caps.experiments.runs.settings import choose
 from keras_caps.experiments.runs.training import History, fit, routing_path
+from keras_caps.layers.published import make_published
 from keras_caps.losses import MarginLoss
 from keras_caps.models import several_objects_network
 from keras_caps.settings import OBJECTS
@@ -118,6 +119,8 @@ def run_several_objects(
     """One run, for a user or a study. Without `test` it never sees the test images."""
     resumed = resumed_settings(out, **folder_options) or study_defaults or {}
     chosen = OBJECTS.in_effect(choose(OBJECTS, settings, resumed))
+    if network is not None and resumed.get("as_published"):
+        make_published(network)
     own_network = None if network is None else network_digest(network)
     _check(splits)
     classes = count_classes(splits)

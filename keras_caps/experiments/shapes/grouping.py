@@ -32,6 +32,7 @@ from keras_caps.experiments.runs.training import History, fit, routing_path
 from keras_caps.experiments.shapes.plots import plot_groups
 from keras_caps.experiments.shapes.score import grouping_scores
 from keras_caps.layers import ROUTINGS
+from keras_caps.layers.published import make_published
 from keras_caps.models.grouping import grouping_network, reconstruction_distance
 from keras_caps.settings import SHAPES
 
@@ -64,7 +65,7 @@ def build_grouping(
     try:
         options = routing_options(settings, steps * schedule_epochs(settings))
         routing = ROUTINGS[settings["routing"]](
-            GROUPS, settings["capsule_dim"], **options
+            GROUPS, settings["capsule_dim"], as_published=True, **options
         )
         return (build or grouping_network)(
             routing, network=settings["network"], primary_dim=settings["primary_dim"]
@@ -139,6 +140,8 @@ def run_grouping(
     resumed = resumed_settings(out, **folder_options) or study_defaults or {}
     chosen = choose(SHAPES, settings, resumed)
     model = build_grouping(splits, chosen, build)
+    if resumed.get("as_published"):
+        make_published(model)
     own_network = network_digest(model) if build else None
     with RunFolder(
         out,

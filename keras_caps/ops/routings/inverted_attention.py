@@ -15,12 +15,10 @@ from keras_caps.ops.algorithm import Algorithm, Children
 from keras_caps.ops.vectors import agreement, pooled
 from keras_caps.ops.votes import Routed, Votes
 
-EPSILON = 1e-5  # of the layer norm
 
-
-def _standardized(x: Tensor, axis: int) -> Tensor:
+def _standardized(x: Tensor, axis: int, epsilon: float) -> Tensor:
     x = x - ops.mean(x, axis=axis, keepdims=True)
-    return x * ops.rsqrt(ops.mean(x * x, axis=axis, keepdims=True) + EPSILON)
+    return x * ops.rsqrt(ops.mean(x * x, axis=axis, keepdims=True) + epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +29,7 @@ class InvertedAttention(Algorithm):
     """
 
     iterations: int
+    epsilon: float = 1e-5  # of the layer norm
     needs = "sums"
 
     def __post_init__(self) -> None:
@@ -42,7 +41,7 @@ class InvertedAttention(Algorithm):
         for remaining in reversed(range(self.iterations)):
             couplings = children.softmax(logits)
             total = pooled(couplings, votes)
-            pose = _standardized(total, -1) * gamma + beta
+            pose = _standardized(total, -1, self.epsilon) * gamma + beta
             if remaining:
                 query = pose / math.sqrt(gamma.shape[0])
                 logits = agreement(votes, query)
@@ -52,7 +51,7 @@ class InvertedAttention(Algorithm):
         gamma, beta = ops.expand_dims(gamma, -1), ops.expand_dims(beta, -1)
         query = None
         for remaining in reversed(range(self.iterations)):
-            pose = _standardized(votes.pool(query), 1) * gamma + beta
+            pose = _standardized(votes.pool(query), 1, self.epsilon) * gamma + beta
             if remaining:
                 query = pose / math.sqrt(gamma.shape[0])
 

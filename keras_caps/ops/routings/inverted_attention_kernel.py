@@ -17,7 +17,6 @@ from keras_caps.ops.fused.lanes import (
 from keras_caps.ops.fused.layout import Sizes
 from keras_caps.ops.fused.pooling import Pooling
 from keras_caps.ops.fused.tile import Tile
-from keras_caps.ops.routings.inverted_attention import EPSILON
 
 
 def _norm_gradient(tile: Tile, t: Whole, grad_pose: Array) -> None:
@@ -53,7 +52,7 @@ class InvertedAttentionKernels(Pooling):
             for d in loop(dim):
                 own[d] -= mean
             variance = blocks.dot(dim, own, own) / dim
-            saved.length[t, p] = deviation = sqrt(variance + EPSILON)
+            saved.length[t, p] = deviation = sqrt(variance + self.algorithm.epsilon)
             inverse = 1 / deviation
             for d in loop(dim):
                 own[d] *= inverse
