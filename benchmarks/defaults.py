@@ -52,13 +52,13 @@ def split(inputs: np.ndarray, labels: np.ndarray, test_size: int) -> Data:
 
 def digits() -> Data:
     found = load_digits()
-    return split(np.float32(found.images[..., None] / 16), found.target, 600)
+    return split(found.images[..., None].astype("float32") / 16, found.target, 600)
 
 
 def fashion(folder: Path) -> Data:
     size = STEPS * BATCH_SIZE + TEST_SIZE
     images, labels = load_images(data=folder, limit=size)["train"]
-    return split(np.float32(images / 255), labels, TEST_SIZE)
+    return split(images.astype("float32") / 255, labels, TEST_SIZE)
 
 
 def text(folder: Path, intents: int) -> Data:

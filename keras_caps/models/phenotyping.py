@@ -118,6 +118,7 @@ def phenotyping_network(
     of_capsules = [*options, *(["head"] if head else [])]
     if foreign := foreign or (of_capsules if model in BASELINES else []):
         raise ValueError(f"The {model} model has no setting {', '.join(foreign)}.")
+    options.setdefault("as_published", True)  # This is the paper's own network.
     if model == "spectral":
         linear = keras.optimizers.schedules.PolynomialDecay
         options.setdefault("eta", linear(eta_start, eta_steps, eta_end))
@@ -152,7 +153,7 @@ def phenotyping_network(
                 functools.partial(
                     ROUTINGS[model],
                     capsule_dim=capsule_dim,
-                    **{"as_published": True} | options,
+                    **options,
                 ),
                 primary=(primary_capsules, primary_dim),
                 sizes=sizes | {CAPSULES: labels},
