@@ -100,7 +100,8 @@ def shapes_of(inputs: Any) -> Any:
     return tuple(inputs.shape)
 
 
-def _with_rank(mask: Tensor, rank: int) -> Tensor:
+def with_rank(mask: Tensor, rank: int) -> Tensor:
+    """Adds axes of size 1 at the end."""
     # Indexing with None would not convert to LiteRT's built-in ops.
     for _ in range(rank - len(mask.shape)):
         mask = ops.expand_dims(mask, -1)
@@ -118,7 +119,7 @@ def joint_mask(mask: Any) -> Tensor | None:
     if not (masks := _masks(mask)):
         return None
     rank = max(len(m.shape) for m in masks)
-    return functools.reduce(ops.logical_and, [_with_rank(m, rank) for m in masks])
+    return functools.reduce(ops.logical_and, [with_rank(m, rank) for m in masks])
 
 
 def check_mask(mask: Tensor | None, shape: Shape) -> None:
@@ -137,7 +138,7 @@ def zero_where_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     """Replaces rather than multiplies, since padding may hold NaN."""
     if mask is None:
         return x
-    return ops.where(_with_rank(mask, len(x.shape)), x, ops.zeros_like(x))
+    return ops.where(with_rank(mask, len(x.shape)), x, ops.zeros_like(x))
 
 
 def read_capsules(inputs: Any, mask: Any, dtype: str) -> tuple[Tensor, Tensor]:

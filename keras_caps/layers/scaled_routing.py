@@ -10,13 +10,13 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import scaling
+from keras_caps.layers import capsules, scaling
 from keras_caps.layers.base import normal
 from keras_caps.layers.published import Publishable
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import checks
-from keras_caps.ops.geometry import Geometry
+from keras_caps.ops.geometry import Geometry, Grid
 from keras_caps.ops.vectors import inverse_root
 
 # Adam moves a weight by about its learning rate a step. The calibration is multiplied
@@ -44,6 +44,8 @@ class ScaledRouting(Publishable, Routing):
     # Whether the logit has a learned term of the parent's pose. A routing needs one if
     # its own measure says too little about the votes to train them.
     _reads_pose = False
+    # Whether the algorithm reads a vote only as its product with the activation.
+    _weighs_votes = True
 
     def __init__(
         self,
@@ -124,21 +126,34 @@ class ScaledRouting(Publishable, Routing):
     ) -> Tensors:
         if self.as_published:
             return super()._route_rows(geometry, pose, activation, leading, training)
-        scale = self._vote_scale
-        if self._takes_votes:
-            pose, activation, sizes = scaling.scale_votes(pose, activation, scale)
-        else:
-            if self._starts_small and not self.normalizes_transform:
-                scale /= STARTING_GAIN
-            pose, activation, sizes = scaling.scale_capsules(
-                pose, activation, scale, geometry, self._shares_transform
-            )
+        pose, activation, sizes = self._scaled(geometry, pose, activation)
         pose, measure, *couplings = super()._route_rows(
             geometry, pose, activation * self._child_weight(sizes), leading, training
         )
         sizes = scaling.for_each_row(sizes, geometry, leading)
         logit = self._logit(measure, sizes, training)
         return pose, self._activation(pose, logit, sizes), *couplings
+
+    def _scaled(
+        self, geometry: Geometry, pose: Tensor, activation: Tensor
+    ) -> tuple[Tensor, Tensor, Sizes]:
+        scale = self._vote_scale
+        if self._takes_votes:
+            activation, factor, sizes = scaling.measure_votes(pose, activation)
+        else:
+            activation, factor, sizes = scaling.measure_capsules(
+                pose, activation, geometry, self._shares_transform
+            )
+            if self._starts_small and not self.normalizes_transform:
+                scale /= STARTING_GAIN
+        factor = factor * scale
+
+        has_coordinates = isinstance(geometry, Grid) and geometry.entries
+        is_linear = self._takes_votes or self.transform in ("linear", "matrix")
+        if self._weighs_votes and is_linear and not has_coordinates:
+            # This gives the same weighted votes, without a pass over all the poses.
+            return pose, activation * factor, sizes
+        return pose * capsules.with_rank(factor, len(pose.shape)), activation, sizes
 
     def _activation(self, pose: Tensor, logit: Tensor, sizes: Sizes) -> Tensor:
         mean_square = ops.mean(ops.square(pose), axis=-1)
@@ -191,7 +206,7 @@ class SummingRouting(ScaledRouting):
 class GaussianRouting(IterativeRouting):
     """A routing that fits a Gaussian to each parent's votes."""
 
-    _reads_pose = True
+    _reads_pose, _weighs_votes = True, False
 
     def _child_weight(self, sizes: Sizes) -> Tensor:
         # However many children there are, a parent receives the weight of four.

@@ -1,4 +1,4 @@
-"""Brings an example's children to a standard size, for any routing to start from.
+"""Measures an example's children, so that a routing can give them a standard size.
 
 Every sum is over one example and is weighted by the activations. So neither the rest
 of the batch nor a child with activation 0, such as padding, changes a result.
@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_caps.backend import Tensor
 from keras_caps.ops.geometry import Geometry, Grid, Window
-from keras_caps.ops.vectors import inverse_root
+from keras_caps.ops.vectors import inverse_root, pooled
 
 
 class Sizes(NamedTuple):
@@ -73,21 +73,21 @@ def _standardise(
     return activation * activation_factor, pose_factor, ops.square(root_count), log_size
 
 
-def _energy_of_sums(pose: Tensor, activation: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Sums the weighted poses over `axes`, and gives each sum's mean square."""
-    total = ops.sum(pose * ops.expand_dims(activation, -1), axis=axes, keepdims=True)
-    return ops.mean(ops.square(total), axis=-1)
+def _mean_square(x: Tensor) -> Tensor:
+    # The gradient of `ops.mean` would divide a tensor as large as `x`.
+    return ops.sum(ops.square(x), axis=-1) / x.shape[-1]
 
 
-def scale_capsules(
-    pose: Tensor,
-    activation: Tensor,
-    scale: float,
-    geometry: Geometry,
-    shares_transform: bool,
+def measure_capsules(
+    pose: Tensor, activation: Tensor, geometry: Geometry, shares_transform: bool
 ) -> tuple[Tensor, Tensor, Sizes]:
-    """Gives poses `[batch, *grid, types, dim]` entries of root mean square `scale`."""
-    energy = ops.mean(ops.square(pose), axis=-1)
+    """For poses `[batch, *grid, types, dim]`.
+
+    Returns:
+        The scaled activations, the factor that gives the poses' entries a root mean
+        square of 1, and the sizes.
+    """
+    energy = _mean_square(pose)
     activation, factor, count, log_size = _standardise(activation, energy, geometry)
     squared_reach = count
     if isinstance(geometry, Window):
@@ -95,28 +95,32 @@ def scale_capsules(
         count = ops.full_like(count, children)
         # The children in a window are neighbours: neither alike nor unrelated.
         squared_reach = count**1.5 if shares_transform else count
-    elif shares_transform or isinstance(geometry, Grid):
+    elif shares_transform:
         # The poses that share a transform add up before it, so their sum is measured.
-        rank = len(activation.shape)
-        sharing = tuple(range(1, rank if shares_transform else rank - 1))
-        together = _energy_of_sums(pose, activation * factor, sharing)
-        squared_reach = ops.maximum(count, _total(together, geometry))
+        poses, weights = geometry.capsules(pose, activation * factor)
+        together = _mean_square(pooled(weights, poses))
+        squared_reach = ops.maximum(count, ops.reshape(together, ops.shape(count)))
+    elif isinstance(geometry, Grid):
+        weighted = pose * ops.expand_dims(activation * factor, -1)
+        sums = ops.sum(weighted, tuple(range(1, len(pose.shape) - 2)), keepdims=True)
+        squared_reach = ops.maximum(count, _total(_mean_square(sums), geometry))
     if isinstance(geometry, Grid) and geometry.entries:
         # A coordinate is 0.5 on average, and adds up over all the children.
         squared_reach = squared_reach + ops.square(count / 2)
-    sizes = Sizes(count, _root(squared_reach), log_size)
-    return pose * ops.expand_dims(factor * scale, -1), activation, sizes
+    return activation, factor, Sizes(count, _root(squared_reach), log_size)
 
 
-def scale_votes(
-    votes: Tensor, activation: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Sizes]:
-    """As `scale_capsules`, for votes `[batch, parents, children, dim]`."""
-    energy = ops.mean(ops.square(votes), axis=(1, 3))
+def measure_votes(votes: Tensor, activation: Tensor) -> tuple[Tensor, Tensor, Sizes]:
+    """As `measure_capsules`, for votes `[batch, parents, children, dim]`."""
+    energy = ops.mean(_mean_square(votes), axis=1)
     activation, factor, count, log_size = _standardise(activation, energy, Geometry())
-    together = _energy_of_sums(votes, ops.expand_dims(activation * factor, 1), (2,))
-    sizes = Sizes(count, _root(ops.maximum(count, ops.mean(together, 1))), log_size)
-    return votes * ops.reshape(factor * scale, (-1, 1, 1, 1)), activation, sizes
+    sums = ops.einsum("bn,bpnd->bpd", activation * factor, votes)
+    together = ops.mean(_mean_square(sums), axis=1, keepdims=True)
+    return (
+        activation,
+        factor,
+        Sizes(count, _root(ops.maximum(count, together)), log_size),
+    )
 
 
 def for_each_row(sizes: Sizes, geometry: Geometry, leading: tuple) -> Sizes:
