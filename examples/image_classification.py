@@ -45,7 +45,7 @@ with keras_caps_cli.job("image_classification") as flags:
             3,
             strides=2,
             activation=kind,
-            as_published=options.get("as_published", False),
+            as_published=options["as_published"],
         )(x)
         x = keras_caps.CapsuleDropout(dropout)(keras_caps.FlattenCapsules()(x))
 

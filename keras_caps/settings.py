@@ -348,9 +348,8 @@ IMAGES = Task(
                 (2, 4, 8), by={"capsnet": 32, "matrix": 8, "efficient": 16}),
         CAPSULE_DIM(16, search=(4, 9, 16)),
         CAPSULE_DROPOUT(0.0, search=(0.0, 0.1, 0.3)),
-        Setting("as_published", False, SWITCH,
-                "the capsule layers as their papers have them, with no scaling",
-                by=dict.fromkeys(("capsnet", "matrix", "efficient"), True),
+        Setting("scaled", False, SWITCH,
+                "the layers' default scaling, in place of their papers' formulas",
                 unused_by=("plain",)),
         *_routing_settings(
             TRANSFORM("linear", by={"matrix": "matrix"}),

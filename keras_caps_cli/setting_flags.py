@@ -29,9 +29,6 @@ def given(
 
 def _flag(setting: Setting, task: Task) -> tuple[str, dict[str, Any]]:
     name, allowed = setting.name.replace("_", "-"), setting.range
-    if allowed is SWITCH and setting.by:
-        text = setting.help + _shown_default(setting, task)
-        return f"--{name}", {"action": argparse.BooleanOptionalAction, "help": text}
     if allowed is SWITCH:
         # Without the flag the value is None, which leaves it to a preset or a record.
         text = setting.help + _shown_default(setting, task)

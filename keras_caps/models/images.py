@@ -37,7 +37,7 @@ def image_network(
     capsule_types: int | None = None,
     capsule_dim: int = 16,
     capsule_dropout: float = 0.0,
-    as_published: bool | None = None,
+    as_published: bool = True,
     **routing_options: Any,
 ) -> keras.Model:
     """Builds a model from pixels of 0 to 255 to a score from 0 to 1 for each class.
@@ -57,8 +57,8 @@ def image_network(
         capsule_dim: The size of a class capsule.
         capsule_dropout: The share of primary capsules dropped in training. The plain
             network drops that share of the features in their place.
-        as_published: For the capsule layers. By default it is true for the papers'
-            networks, and false for the small one.
+        as_published: For the capsule layers. These networks compare the routings as
+            their papers have them, so it is true by default.
         **routing_options: For the routing layers.
 
     Example:
@@ -67,7 +67,7 @@ def image_network(
     (None, 10)
     """
     checks.one_of("network", network, IMAGES.settings["network"].range)
-    if network == "plain" and (routing or routing_options or as_published):
+    if network == "plain" and (routing or routing_options or not as_published):
         raise ValueError("The plain network has no routing to choose or set.")
     is_first = keras.config.image_data_format() == "channels_first"
     if is_first and image_shape[0] < min(image_shape[1:]):
@@ -82,10 +82,7 @@ def image_network(
         if default is not None and (name == "transform" or routing in setting.by):
             routing_options.setdefault(name, default)
     types = capsule_types or IMAGES.settings["capsule_types"].default_for(network)
-    if as_published is None:
-        as_published = IMAGES.settings["as_published"].default_for(network)
-    if as_published:
-        routing_options["as_published"] = True
+    routing_options["as_published"] = as_published
     primary = functools.partial(PrimaryConvCapsule2D, types, as_published=as_published)
 
     def route(count: int, name: str | None = None) -> Routing:

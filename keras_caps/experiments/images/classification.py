@@ -60,9 +60,7 @@ def build_classifier(
     options = {}
     if settings["routing"]:
         options = routing_options(settings, steps * schedule_epochs(settings))
-        # A user's own routing refuses False, so that is passed only where it counts.
-        if settings["as_published"] or settings["network"] != "small":
-            options["as_published"] = settings["as_published"]
+        options["as_published"] = not settings["scaled"]
     shape = splits["train"][0].shape[1:]
     if settings["shift"] not in range(min(shape[:2])):
         raise InputError(
@@ -96,7 +94,7 @@ def _kind_of_loss(settings: Mapping[str, Any]) -> Callable[..., Any]:
     if settings["network"] == "matrix":
         return SpreadLoss
     if settings["network"] == "plain" or (
-        settings["as_published"] and ALGORITHMS[settings["routing"]].exclusive
+        not settings["scaled"] and ALGORITHMS[settings["routing"]].exclusive
     ):
         return keras.losses.SparseCategoricalCrossentropy
     return MarginLoss
@@ -199,9 +197,10 @@ def train_image_classifier(
     Returns:
         What `metrics.json` holds.
     """
-    chosen = choose(IMAGES, settings, resumed_settings(out, overwrite=overwrite))
+    resumed = resumed_settings(out, overwrite=overwrite)
+    chosen = choose(IMAGES, settings, resumed)
     classifier = build_classifier(splits, chosen, build or image_network)
-    if chosen["as_published"]:
+    if resumed.get("as_published"):
         make_published(classifier)
     own_network = network_digest(classifier) if build else None
     with RunFolder(
