@@ -5,7 +5,7 @@ learning rate of 0.001, in batches of 32. The script prints test accuracies in p
 
 python benchmarks/defaults.py digits
 python benchmarks/defaults.py fashion --data /usr/share/datasets/fashion-mnist
-python benchmarks/defaults.py text --data BANKING77_FOLDER
+python benchmarks/defaults.py text --data BANKING77_FOLDER  # needs `.[pretrained]`
 python benchmarks/defaults.py digits --cells dense:8:8 --scale 100
 """
 

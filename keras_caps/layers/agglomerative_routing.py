@@ -54,6 +54,7 @@ class AgglomerativeRouting(IterativeRouting):
 
     _arguments = (*IterativeRouting._arguments, "temperature", "cooling")
     normalizes_transform = True
+    _weighs_votes = True
 
     def __init__(
         self,

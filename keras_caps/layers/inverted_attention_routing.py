@@ -19,7 +19,7 @@ class InvertedAttentionRouting(IterativeRouting):
     """Attention in which the parents compete for each child, with a layer norm.
 
     Couplings are `softmax(<vote, pose> / sqrt(dim))`, and the pose is the layer norm of
-    the coupled sum of the votes. Its length is nearly constant, so the activation is
+    the coupled sum of the votes. Its length says little, so the activation is
     `sigmoid(pose @ head_kernel + head_bias)`, with one head for all the parents.
 
     In a convolution a child's couplings sum to one within each window. A stack routes
@@ -47,6 +47,7 @@ class InvertedAttentionRouting(IterativeRouting):
 
     _arguments = (*IterativeRouting._arguments, "use_head")
     _spans_windows = False
+    _weighs_votes = True
 
     def __init__(
         self,

@@ -22,7 +22,8 @@ class Merge(CapsuleLayer):
         name = type(self).__name__
         is_one_set = capsules.is_lone(input_shape) or isinstance(input_shape, dict)
         if not is_one_set and all(map(capsules.is_lone, input_shape)):
-            is_one_set = len({*map(len, input_shape)}) > 1  # a pose and its activation
+            # Tensors of different ranks are a pose and its activation.
+            is_one_set = len({*map(len, input_shape)}) > 1
         if is_one_set or len(input_shape) < 2:
             raise ValueError(
                 f"{name} expects a list of two or more sets of capsules. "

@@ -45,7 +45,7 @@ class ScaledRouting(Publishable, Routing):
     # its own measure says too little about the votes to train them.
     _reads_pose = False
     # Whether the algorithm reads a vote only as its product with the activation.
-    _weighs_votes = True
+    _weighs_votes = False
 
     def __init__(
         self,
@@ -185,6 +185,7 @@ class SummingRouting(ScaledRouting):
     # Before training, a longer sum would saturate the activation, and a longer single
     # vote would saturate the couplings.
     _longest_sum, _longest_vote = 0.7, 1.5
+    _weighs_votes = True
 
     def _log_length(self, activation: Tensor) -> Tensor:
         """The logarithm of that length. This undoes CapsNet's squash."""
@@ -206,7 +207,7 @@ class SummingRouting(ScaledRouting):
 class GaussianRouting(IterativeRouting):
     """A routing that fits a Gaussian to each parent's votes."""
 
-    _reads_pose, _weighs_votes = True, False
+    _reads_pose = True
 
     def _child_weight(self, sizes: Sizes) -> Tensor:
         # However many children there are, a parent receives the weight of four.

@@ -48,7 +48,6 @@ class SelfRouting(ScaledRouting):
     _spans_windows = False
     # The share that a parent gets does not depend on its votes.
     _reads_pose = True
-    _weighs_votes = False
 
     def _check_input(self, input_shape: Any) -> tuple[tuple, bool]:
         shape, holds_votes = super()._check_input(input_shape)

@@ -59,6 +59,7 @@ class SpectralCapsule(ScaledRouting):
     _arguments = (*ScaledRouting._arguments, "solver", "eta")
     # Small votes let the transform's biases, which keep the pose stable, learn quickly.
     _vote_scale = 0.15
+    _weighs_votes = True
 
     def __init__(
         self,

@@ -38,9 +38,9 @@ class Transform(CapsuleLayer):
         )
         # The routing layer that owns this one may want larger or smaller votes.
         self._gain = 1.0
-        # It may also want the first children's matrices repeated for the others.
+        # A convolution may want one offset's matrices repeated at its other offsets.
         self._repeats = 1
-        # And it may want a residual transform to start with a bias of this scale.
+        # A routing may want a residual transform to start with a bias of this scale.
         self._shared_bias = 0.0
 
     def build(self, input_shape: Any) -> None:
