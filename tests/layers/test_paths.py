@@ -39,7 +39,7 @@ def random_case(name, kind, transform, seed):
     fixed = {"transform": transform, "share_transform": kind == "shared"}
     if name != "spectral":
         fixed |= {"iterations": size(1, 4), "return_couplings": bool(size(0, 1))}
-    if name in ("self-attention", "self"):
+    if name != "spectral" and "iterations" not in ALGORITHMS[name].settings:
         del fixed["iterations"]
     fixed |= {
         "em": {"normalize_cost": bool(size(0, 2)), "variance_floor": 0.05},
