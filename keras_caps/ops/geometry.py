@@ -111,7 +111,7 @@ class Window(Geometry):
         return (self.kernel_size[axis] - 1) * self.dilation_rate[axis]
 
     def margins(self, axis: int) -> tuple[int, int]:
-        """These ignore the length, so that padding a batch moves no window."""
+        """The padding at both ends. It ignores the length, so no window ever moves."""
         reach = self.reach(axis)
         return {
             "valid": (0, 0),
@@ -150,6 +150,7 @@ class Window(Geometry):
         )
 
     def peers(self, grid: Sequence[int]) -> Callable[[Tensor, str], Tensor] | None:
+        """`_over_peers`, if the windows that hold a child compete for it."""
         if not self.shares_children:
             return None
         return functools.partial(self._over_peers, grid)

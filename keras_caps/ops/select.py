@@ -217,8 +217,8 @@ def _in_framework(
 ) -> Function:
     large, compile_it = shape.is_large, options.jit_compile is True
     if options.jit_compile == "auto":
-        # JAX compiles the whole step anyway, and an eager call is seldom repeated
-        # enough. XLA compiles for each shape: fine for batch sizes, not for lengths.
+        # Only a TensorFlow graph gains: JAX compiles the whole step anyway, and eager
+        # calls are too few. XLA compiles for each shape, so lengths must be fixed.
         fixed = None not in (*shape.windows, *shape.children)
         compile_it = compiles_well and large and fixed and backend.in_graph()
     if options.recompute:

@@ -14,10 +14,11 @@ from keras import ops
 from keras_caps.backend import Tensor
 from keras_caps.ops.vectors import agreement, first_maximum, matmul
 
-# G^512, applied three times: at s2 / s1 = 0.99 that leaves 4e-14 of the second
-# vector, and the gradient's series of 1,024 terms is within 1e-9.
+# Nine squarings give G^512, which is applied three times. At s2 / s1 = 0.99 that leaves
+# 4e-14 of the second vector, and the gradient's series is within 1e-9.
 SQUARINGS = 9
-# The top eigenvalue is at least 1 / dim of the trace, and its 8th power still fits.
+# The top eigenvalue is at least 1 / dim of the trace, so three squarings in a row do
+# not underflow.
 _RESCALE_EVERY = 3
 _SMALLEST_GAP = 2.0 ** -(SQUARINGS + 1)
 SMALLEST_TRACE = 1e-30
@@ -30,7 +31,7 @@ class Eigenpair(NamedTuple):
     solve: Callable[[Tensor], Tensor]  # (1 - G / lambda)^-1, off the vector
 
     def turn(self, upstream: Tensor) -> Tensor:
-        """`(share - G * scale)^+ upstream`."""
+        """How the vector's gradient turns it: `(share - G * scale)^+ upstream`."""
         solved = self.solve(orthogonal(upstream, self.vector))
         return orthogonal(solved, self.vector) * inverse(self.share)
 
@@ -101,8 +102,8 @@ def by_squaring(gram: Tensor) -> Eigenpair:
 
 
 def by_svd(votes: Tensor) -> Eigenpair:
-    """Of `votes' votes`, for votes `[..., children, dim]`."""
-    # A NaN would fail the whole batch. It returns through `scale`.
+    """The top eigenpair of `votes' votes`, for votes `[..., children, dim]`."""
+    # The SVD would fail for the whole batch on one NaN, so `scale` passes that on.
     finite = ops.where(ops.isfinite(votes), votes, ops.zeros_like(votes))
     _, singular, rows = ops.svd(finite, full_matrices=False)
     energy = ops.sum(votes * votes, axis=(-1, -2))[..., None]

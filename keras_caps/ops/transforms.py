@@ -64,7 +64,7 @@ def unit_frobenius(kernel: Tensor) -> Tensor:
 
 def _by_child(rows: Tensor, kernel: Tensor) -> Tensor:
     """`[children, rows, child_dim]` to `[children, rows, parents * size]`."""
-    # Converters make a dozen ops of an `einsum`.
+    # This is a plain product, since converters make a dozen ops of an `einsum`.
     return rows @ ops.reshape(kernel, (*kernel.shape[:2], -1))
 
 
@@ -99,7 +99,7 @@ class Linear:
         """`[batch, children, child_dim]` to `[batch, parents, children, dim]`."""
         (kernel,), batch = weights, pose.shape[0]
         if self.normalize and isinstance(batch, int) and batch < kernel.shape[1]:
-            # There are fewer votes than weights.
+            # Dividing the votes is cheaper, since there are fewer of them than weights.
             return _times(pose, kernel) * ops.transpose(
                 _inverse_norms(kernel), (1, 2, 0, 3)
             )
@@ -114,8 +114,8 @@ class Matrix(Linear):
 
     def prepared(self, weights: Tensors) -> tuple[VoteFunction, Tensors]:
         vote, (kernel,) = super().prepared(weights)
-        # As a block-diagonal linear map: more arithmetic, but one large product is
-        # much faster than many of 4x4.
+        # The matrix becomes a block-diagonal linear map. That is more arithmetic, but
+        # one large product is much faster than many of 4x4.
         rows, side, parents, _ = kernel.shape
         identity = ops.eye(side, dtype=kernel.dtype)
         blocks = identity[:, None, None, :, None] * kernel[:, None, :, :, None]

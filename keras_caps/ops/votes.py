@@ -22,7 +22,7 @@ Peers = Callable[[Tensor, str], Tensor]
 
 
 class Routed(NamedTuple):
-    """The last two are functions, since they cost more than the routing itself."""
+    """A routing's results. The last two are functions, which cost only if called."""
 
     pose: Tensor  # [parents, dim, batch]
     activation: Tensor  # [parents, batch]
@@ -252,7 +252,7 @@ class FoldedVotes(Votes):
 class SharedVotes(Votes):
     """Linear votes of one matrix a parent, which is applied to the query and the sum.
 
-    The children are then as wide as they came, so they stay in the public order.
+    No votes are made, so the children keep the batch as their first axis.
     """
 
     def __init__(self, pose: Tensor, activation: Tensor, kernel: Tensor) -> None:
