@@ -92,7 +92,9 @@ def tasks(cases: list[str], batches: list[int]) -> list[Row]:
         layout = routing.layout(routing.rows(shapes))
         sweep, tiles = layout.sweep_blocks(), layout.tiles_in_wave
         blocks, sets, _ = layout.weight_blocks(shapes[2][0] if shapes[2:] else 1)
-        lanes = layout.tiles * layout.slices * layout.rows_in_tile * layout.steps
+        width = layout.slices * layout.rows_in_tile
+        full_waves, rest = divmod(layout.rows, layout.rows_in_wave)
+        lanes = (full_waves * tiles + math.ceil(rest / width)) * width * layout.steps
         row = {"case": name, "batch": batch, "waves": layout.waves}
         row["lanes"] = layout.rows * layout.children / lanes
         for stage, cuts in ("sweep", (sweep, tiles)), ("weight", (blocks, sets)):

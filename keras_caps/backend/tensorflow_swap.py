@@ -8,7 +8,7 @@ there the runtime is given another body under the plain function's name.
 
 import functools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,11 +45,35 @@ def in_forward_mode(tensors: Tensors) -> bool:
     return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
-def _in_input_pipeline() -> bool:
+def _enclosing_graphs() -> Iterator[tf.Graph]:
     graph = tf.compat.v1.get_default_graph()
-    while graph is not None and not getattr(graph, "name", "").startswith("Dataset_"):
+    while graph is not None:
+        yield graph
         graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+
+
+def _in_input_pipeline() -> bool:
+    return any(
+        getattr(x, "name", "").startswith("Dataset_") for x in _enclosing_graphs()
+    )
+
+
+def _sizes_its_result_by_values(op: tf.Operation) -> bool:
+    if op.type.startswith(("Where", "Unique", "DynamicPartition", "NonMaxSuppression")):
+        return True
+    if op.type not in ("Slice", "StridedSlice") or op.outputs[0].shape.rank is None:
+        return False
+    before, after = op.inputs[0].shape, op.outputs[0].shape
+    unknown = [sum(n is None for n in x) if x.rank else 0 for x in (before, after)]
+    return unknown[1] > unknown[0]
+
+
+def _may_have_padded_sizes(tensors: Tensors) -> bool:
+    """XLA pads an axis whose size depends on values, which a kernel cannot be told."""
+    if all(x.shape.is_fully_defined() for x in tensors):
+        return False
+    ops = (op for graph in _enclosing_graphs() for op in graph.get_operations())
+    return any(map(_sizes_its_result_by_values, ops))
 
 
 def obstacle(tensors: Tensors) -> str | None:
@@ -63,6 +87,8 @@ def obstacle(tensors: Tensors) -> str | None:
         return "the graph runs in other processes"
     if _in_input_pipeline():
         return "`tf.data` runs its functions as they were traced"
+    if in_xla() and _may_have_padded_sizes(tensors):
+        return "under XLA, a size may depend on the values of a tensor"
     options = tf.config.optimizer.get_experimental_options()
     selects = options.get("implementation_selector", True)
     if not in_xla() and (options.get("disable_meta_optimizer") or not selects):

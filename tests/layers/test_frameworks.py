@@ -146,6 +146,22 @@ def test_xla_compiles_a_function_around_a_layer(name, traced_before):
     )
 
 
+@on("tensorflow")
+@pytest.mark.parametrize("cut", ["mask", "slice"])
+def test_xla_compiles_a_layer_on_a_batch_whose_size_depends_on_values(cut):
+    import tensorflow as tf
+
+    layer = cases.dynamic(as_published=True)
+    expected = layer(POSES[:2])[1]
+
+    @tf.function(jit_compile=True)
+    def score(poses, kept):
+        count = tf.reduce_sum(tf.cast(kept, "int32"))
+        return layer(poses[kept] if cut == "mask" else poses[:count])[1]
+
+    assert_all_close(score(POSES, np.array([True, True, False])), expected)
+
+
 in_both_modes = pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
 
 
