@@ -111,7 +111,7 @@ def test_the_flow_adds_up_and_gives_no_small_count_away():
     assert flow({"Stays with no labels": 3}) == flow({"Stays with no labels": 9})
 
 
-def test_no_count_of_the_first_table_follows_from_the_others():
+def test_a_hidden_count_does_not_follow_from_those_of_the_other_splits():
     ward = np.where(np.arange(600) < 405, "east", "west")
     split = np.repeat(["train", "validation", "test"], [400, 100, 100])
     sample = assess(split=split, **{"subgroup:ward": ward}).sample

@@ -46,6 +46,7 @@ def tables_with_secrets(seed):
     labels = labels.assign(
         days=labels["days"].mask(is_theirs, middles[1]),
         cost=np.where(is_theirs, extremes[1], generator.uniform(1, 9, 480)),
+        next=labels["next"].mask(is_theirs, WORD),
         site=np.where(is_theirs, WORD, "main"),
     )
     return pd.concat([events, rare]), labels, [*middles, *extremes]

@@ -30,20 +30,19 @@ def applied(layer, *inputs):
 def test_the_layer_gives_what_scikit_learns_trees_give(monkeypatch, tmp_path):
     fitted = []
 
-    class Watched(baselines.HistGradientBoostingClassifier):
-        def fit(self, *rows):
-            fitted.append(self)
-            return super().fit(*rows)
+    def watched(kind):
+        return lambda **options: fitted.append(kind(**options)) or fitted[-1]
 
-    monkeypatch.setattr(baselines, "HistGradientBoostingClassifier", Watched)
+    for name in "HistGradientBoostingClassifier", "HistGradientBoostingRegressor":
+        monkeypatch.setattr(baselines, name, watched(getattr(baselines, name)))
     monkeypatch.setattr(baselines, "_LEAVES", (8,))
     layer = baselines.fit_trees(stays(600, 0)[1], stays(200, 1)[1])
     z, new = stays(300, 2)
     found = applied(layer, new.summaries)
     rounds = np.bincount(layer.get_weights()[-1].astype(int)) - 1
-    for column, model, count in zip(found.T, fitted, rounds, strict=True):
-        expected = list(model.staged_predict_proba(np.round(32 * z)))[count - 1]
-        np.testing.assert_allclose(column, expected[:, 1], atol=1e-5)
+    risks = list(fitted[0].staged_predict_proba(np.round(32 * z)))[rounds[0] - 1]
+    ranks = list(fitted[1].staged_predict(np.round(32 * z)))[rounds[1] - 1]
+    np.testing.assert_allclose(found.T, [risks[:, 1], expit(ranks)], atol=1e-5)
     assert layer.depth > 2 and found.std(axis=0).min() > 0.1
 
     keras.Sequential([keras.Input((12,)), layer]).save(tmp_path / "trees.keras")

@@ -5,13 +5,16 @@ Each becomes a Keras layer from the summaries to a score for each label.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from scipy import special
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+)
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
@@ -78,26 +81,23 @@ def _usual_logit(y: np.ndarray) -> float:
     return special.logit((y.sum() + 0.5) / (len(y) + 1))
 
 
-def _as_yes_or_no(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-    """Rows, labels and weights. A rank of 0.7 is 0.7 of a yes and 0.3 of a no."""
-    if np.isin(y, (0, 1)).all():
-        return x, y, None
-    return np.concatenate([x, x]), np.repeat([1, 0], len(y)), np.concatenate([y, 1 - y])
-
-
 def _regress(
     x: np.ndarray, y: np.ndarray, held_x: np.ndarray, held_y: np.ndarray
 ) -> tuple[np.ndarray, float]:
     x, y = x[y >= 0], y[y >= 0]
     if len(np.unique(y)) < 2:
         return np.zeros(x.shape[1]), _usual_logit(y)
-    rows = _as_yes_or_no(x, y)
+    weights = None
+    if not np.isin(y, (0, 1)).all():
+        # A rank of 0.7 counts as 0.7 of a yes and 0.3 of a no.
+        weights = np.concatenate([y, 1 - y])
+        x, y = np.concatenate([x, x]), np.repeat([1, 0], len(y))
     regression, tried = LogisticRegression(max_iter=300, warm_start=True), []
     for inverse_penalty in _INVERSE_PENALTIES:
         with warnings.catch_warnings():
             # The validation stays judge the weights, whether or not they converged.
             warnings.simplefilter("ignore", ConvergenceWarning)
-            regression.set_params(C=inverse_penalty).fit(*rows)
+            regression.set_params(C=inverse_penalty).fit(x, y, weights)
         loss = cross_entropy(held_y, regression.predict_proba(held_x)[:, 1]).sum()
         tried.append((loss, regression.coef_[0].copy(), regression.intercept_[0]))
     return min(tried, key=lambda found: found[0])[1:]
@@ -113,13 +113,25 @@ def _boost(
     """One label's trees. The first is a single leaf, from which the others start."""
     if len(np.unique(y)) < 2:
         return [_leaf(_usual_logit(y))]
-    rows, tried = _as_yes_or_no(x, y), []
-    stays_in_a_leaf = int(np.clip(len(y) // 25, SMALLEST_GROUP, 20))
+    kind, is_rank, tried = (
+        HistGradientBoostingClassifier,
+        not np.isin(y, (0, 1)).all(),
+        [],
+    )
+    if is_rank:
+        # Trees that regress a rank's logit add up as those of a classifier do.
+        kind, y = HistGradientBoostingRegressor, special.logit(y.clip(0.01, 0.99))
+
+    def stages(model: Any) -> Iterator[np.ndarray]:
+        if is_rank:
+            return map(special.expit, model.staged_predict(held_x))
+        return (found[:, 1] for found in model.staged_predict_proba(held_x))
+
     for leaves in _LEAVES:
-        model = HistGradientBoostingClassifier(
+        model = kind(
             learning_rate=0.05,
             max_leaf_nodes=leaves,
-            min_samples_leaf=stays_in_a_leaf * len(rows[0]) // len(x),
+            min_samples_leaf=int(np.clip(len(y) // 25, SMALLEST_GROUP, 20)),
             l2_regularization=1.0,
             max_features=0.3,
             max_bins=32,
@@ -128,8 +140,8 @@ def _boost(
             random_state=0,
         )
         for count in range(_TREES_AT_ONCE, _MOST_TREES + 1, _TREES_AT_ONCE):
-            stages = model.set_params(max_iter=count).fit(*rows).staged_predict_proba
-            losses = [cross_entropy(held_y, p[:, 1]).sum() for p in stages(held_x)]
+            model.set_params(max_iter=count).fit(x, y)
+            losses = [cross_entropy(held_y, found).sum() for found in stages(model)]
             if (best := int(np.argmin(losses))) < count - _TREES_AT_ONCE // 4:
                 break
         tried.append((losses[best], best, model))

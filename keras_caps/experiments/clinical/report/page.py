@@ -295,7 +295,7 @@ def _subgroups(assessment: Assessment, tables: Tables) -> Iterator[str]:
         yield text(f"The data gives no subgroup of {SMALLEST_GROUP} scored patients.")
         return
     yield text(
-        f"The scores are those of {assessment.model}. A subgroup gets none unless "
+        f"These are the scores of the {assessment.model}. A subgroup gets none unless "
         f"{SMALLEST_GROUP} of its patients have the label and {SMALLEST_GROUP} do not."
     )
     for label, rows in _cells(found).groupby("label", sort=False):
