@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import keras_caps
 from keras_caps import experiments
 from keras_caps.experiments import Cohort, InputError, predict_labels
 from keras_caps.experiments.objects.study import ObjectsStudy
@@ -225,6 +226,19 @@ def test_an_interrupted_job_ends_as_it_did_in_the_release(job, tmp_path):
     expected = np.load(STORED / job.__name__ / "outputs.npy")
     found = outputs_of(job, out, tmp_path)
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3)
+
+
+def test_a_users_head_resumes_with_the_layers_of_the_release(tmp_path):
+    def head(features, routing, *, primary, sizes, **_):
+        capsules = keras_caps.PrimaryCapsule(*primary)(features)
+        ((name, count),) = sizes.items()
+        capsules = routing(count, name=name)(capsules)
+        return keras_caps.CapsuleActivation(logits=True)(capsules)
+
+    out = copy_of(dataset, "interrupted", tmp_path)
+    experiments.train_phenotyping(simulated(), out, head=head)
+    expected = np.load(STORED / "dataset" / "outputs.npy")
+    np.testing.assert_allclose(of_dataset(out, tmp_path), expected, atol=2e-3)
 
 
 def _stop_after_one_trial(job, *_):

@@ -17,6 +17,7 @@ from keras_caps.experiments.clinical.phenotyping_fit import (
     risks_of,
 )
 from keras_caps.experiments.clinical.phenotyping_settings import (
+    head_as_begun,
     model_to_hand_over,
     usual_preset,
 )
@@ -221,7 +222,7 @@ class PhenotypingHyperModel(TaskHyperModel):
         reading = resumed.get("reading", self.cohort.reading)
         self.cohort = self.cohort.with_reading(reading)
         self._data = EncodedCohort(self.cohort, self._data.steps)
-        own_network = None
+        self._head, own_network = head_as_begun(self._head, resumed), None
         if self._head:
             # The first trial's network stands for those of all trials.
             own_network = network_digest(self.build(HyperParameters()).get_layer(CORE))

@@ -24,6 +24,7 @@ from keras_caps.experiments.clinical.phenotyping_fit import (
     risks_of,
 )
 from keras_caps.experiments.clinical.phenotyping_settings import (
+    head_as_begun,
     set_up,
 )
 from keras_caps.experiments.clinical.report import (
@@ -129,7 +130,7 @@ def train_phenotyping(
     cohort, chosen, recorded, resumed = set_up(
         cohort, settings, out, overwrite, hand_over
     )
-    hand_over = recorded["hand_over"]
+    hand_over, head = recorded["hand_over"], head_as_begun(head, resumed)
     threshold = resumed.get("threshold") if threshold is None else threshold
     check_threshold(threshold, bool(cohort.kinds.risks))
     folds, crossed = resumed.get("folds") if folds is None else folds, None

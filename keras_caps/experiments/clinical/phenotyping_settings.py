@@ -5,10 +5,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_caps.experiments.clinical.data.cohort import Cohort
 from keras_caps.experiments.runs import settings
 from keras_caps.experiments.runs.errors import InputError
 from keras_caps.experiments.runs.run_record import resumed_settings
+from keras_caps.layers.published import make_published
 from keras_caps.settings import (
     AVERAGE,
     HAND_OVER,
@@ -74,6 +77,19 @@ def model_to_hand_over(
         )
     is_averaged = "variables" in cohort.source and model != "logistic"
     return given or resumed.get("hand_over", AVERAGE if is_averaged else NETWORK)
+
+
+def head_as_begun(head: Any, resumed: Mapping[str, Any]) -> Any:
+    """A user's `head`, whose layers have the defaults that its run began with."""
+    if head is None or not resumed.get("as_published"):
+        return head
+
+    def published(features: Any, *args: Any, **options: Any) -> Any:
+        logits = head(features, *args, **options)
+        make_published(keras.Model(features, logits))
+        return logits
+
+    return published
 
 
 def usual_preset(cohort: Cohort, hand_over: str) -> str | None:
