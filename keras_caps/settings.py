@@ -370,15 +370,15 @@ IMAGES = Task(
 
 # By name, so that a new routing in the registry does not change the study.
 OBJECT_HEADS = ("spectral", "em", "dynamic", "agglomerative", "dynamic-1",
-                "max", "average", "attention", "evidence", "vote")
+                "max", "average", "attention", "evidence", "vote", "window")
 # Each head's own defaults are those that the study's tuning chose on Fashion-MNIST.
 OBJECTS = Task(
     [
         Setting("head", "spectral", OBJECT_HEADS,
-                "a routing, or from max on a pooling without capsules"),
+                "a routing, or from max on a head without capsules"),
         Setting("sharpness", 2.5, POSITIVE, "the head's eta, or what stands for it",
                 by={"spectral": 6.0, "em": 1.0, "dynamic": 0.4, "evidence": 1.0,
-                    "vote": 1.0}),
+                    "vote": 1.0, "window": 1.0}),
         Setting("most_objects", 6, COUNT, "the most classes found in one image"),
     ],
     [
@@ -386,7 +386,8 @@ OBJECTS = Task(
                 "binary cross-entropy or the margin loss",
                 by=dict.fromkeys(("agglomerative", "max", "average", "attention"),
                                  "margin")),
-        EPOCHS(6), BATCH_SIZE(64), LEARNING_RATE(0.006, by={}),
+        # The window trains as long in 8 epochs as spectral capsules do in 6.
+        EPOCHS(6, by={"window": 8}), BATCH_SIZE(64), LEARNING_RATE(0.006, by={}),
         Setting("border", 2, COUNT_OR_ZERO,
                 "blank pixels around a training object, within which it is moved"),
         Setting("smudges", 1, COUNT_OR_ZERO,

@@ -54,7 +54,7 @@ class CapsuleHead(CapsuleLayer):
         self,
         classes: int,
         *,
-        routing: str = "self",
+        routing: str = "spectral",
         capsule_dim: int = 16,
         activation: Any = "sigmoid",
         **kwargs: Any,

@@ -1,34 +1,19 @@
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import ClassCapsule, SpectralCapsule
-from keras_caps.layers.base import CapsuleLayer, saveable
+from keras_caps.layers.base import saveable
+from keras_caps.models.finder import TINY, Finder, Findings
 from keras_caps.models.position_pooling import PositionPooling
-from keras_caps.ops import checks
-
-_TINY = 1e-6
-# The clues' weights before they are fitted.
-UNFITTED = 1.0, -1.0, 1.0, 0.0
-
-
-class Findings(NamedTuple):
-    """What `ObjectFinder` works out on the way to its `scores`."""
-
-    scores: Tensor  # [batch, classes]
-    first_pass: Tensor  # [batch, classes]: the head's scores for the whole image
-    shares: Tensor  # [batch, rows, columns, classes]: what those rest on
-    corners: Tensor  # [batch, windows, 2]: each window's first row and column
-    classes: Tensor  # [batch, windows]
-    clues: Tensor  # [batch, windows, 4]: what `calibration` weighs
 
 
 @saveable
-class ObjectFinder(CapsuleLayer):
+class ObjectFinder(Finder):
     """Has a head that learns from single objects recognise several, by routing twice.
 
     In training it gives the head's scores. Otherwise the couplings of that first pass
@@ -71,23 +56,17 @@ class ObjectFinder(CapsuleLayer):
         most_objects: int = 6,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
         if isinstance(head, PositionPooling):
-            self._classes = head.classes
+            classes = head.classes
         elif isinstance(head, ClassCapsule) and head.routing.return_couplings:
-            self._classes = head.routing.num_capsules
+            classes = head.routing.num_capsules
         else:
             raise ValueError(
                 "Expected `head` to be a `ClassCapsule` whose routing has "
                 f"`return_couplings=True`. Received: head={head!r}"
             )
-        if not isinstance(window, Sequence) or len(window) != 2:
-            raise ValueError(
-                f"Expected `window` to be (rows, columns). Received: window={window!r}"
-            )
+        super().__init__(classes, window, most_objects, **kwargs)
         self.head = head
-        self.window = tuple(checks.positive_int("window", size) for size in window)
-        self.most_objects = checks.positive_int("most_objects", most_objects)
         self._training_calls = 0
 
     def build(self, input_shape: Any) -> None:
@@ -100,18 +79,11 @@ class ObjectFinder(CapsuleLayer):
                 )
         if not self.head.built:
             self.head.build(input_shape)
-        # A weight for each clue, and a bias.
-        self.calibration = self.add_weight(
-            name="calibration",
-            shape=(5,),
-            initializer=lambda _, dtype: ops.array([*UNFITTED, 0], dtype),
-            trainable=False,
-            autocast=False,
-        )
+        super().build(input_shape)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         if not training:
-            return self._examine(inputs).scores
+            return self.examine(inputs).scores
         if isinstance(self.head, PositionPooling):
             return self.head(inputs)[0]
         # Training has no use for the couplings, which cost as much as the routing.
@@ -124,7 +96,7 @@ class ObjectFinder(CapsuleLayer):
             self._training_calls -= 1
             self.head.routing.return_couplings = not self._training_calls
 
-    def _examine(self, inputs: Any) -> Findings:
+    def examine(self, inputs: Any) -> Findings:
         inputs = keras.tree.map_structure(ops.convert_to_tensor, inputs)
         first_pass, shares = self._first_pass(inputs)
         squares = ops.square(self._wide(keras.tree.flatten(inputs)[-1]))
@@ -134,19 +106,8 @@ class ObjectFinder(CapsuleLayer):
         windows = keras.tree.map_structure(lambda x: self._cut(x, corners), inputs)
         second_pass = self._wide(self.head(windows, training=False)[-2])
         second_pass = ops.reshape(second_pass, (-1, self._count, self._classes))
-        named = self._name(second_pass)
-        logits = ops.log(second_pass + _TINY) - ops.log(1 - second_pass + _TINY)
-        own = ops.sum(named * logits, axis=-1, keepdims=True)
-        behind = ops.max(logits, axis=-1, keepdims=True) - own
-        clues = ops.concatenate([own, behind, ops.log(left + _TINY)], axis=-1)
-        weighed = ops.sum(clues * self.calibration[:4], -1, True) + self.calibration[4]
-        scores = ops.sum(named * ops.sigmoid(weighed), axis=1)
-        classes = ops.argmax(named, axis=-1)
-        return Findings(scores, first_pass, shares, corners, classes, clues)
-
-    @property
-    def _count(self) -> int:
-        return min(self.most_objects, self._classes)
+        place_clues = ops.log(left + TINY)
+        return self._findings(first_pass, shares, corners, second_pass, place_clues)
 
     def _first_pass(self, inputs: Any) -> Tensors:
         *_, scores, support = map(self._wide, self.head(inputs, training=False))
@@ -159,7 +120,7 @@ class ObjectFinder(CapsuleLayer):
                 support = support * last[:, None]
             support = ops.sum(support, axis=-1)
         support = ops.reshape(support, (batch, self._classes, rows, columns))
-        shares = support / (ops.sum(support, axis=(2, 3), keepdims=True) + _TINY)
+        shares = support / (ops.sum(support, axis=(2, 3), keepdims=True) + TINY)
         return scores, ops.transpose(shares, (0, 2, 3, 1))
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -202,15 +163,3 @@ class ObjectFinder(CapsuleLayer):
         index = index + corners[..., 1, None, None] + width
         cut = ops.take(ops.reshape(x, (-1, *rest)), ops.reshape(index, (-1,)), axis=0)
         return ops.reshape(cut, (-1, *self.window, *rest))
-
-    def _name(self, scores: Tensor) -> Tensor:
-        """One-hot `[batch, windows, classes]`, with no class twice."""
-        named: list[Tensor] = []
-        for own in ops.unstack(scores, self._count, axis=1):
-            best = ops.argmax(own - 2 * sum(named), axis=-1)
-            named.append(ops.one_hot(best, self._classes, dtype=self._wide_dtype))
-        return ops.stack(named, axis=1)
-
-    def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
-        batch = keras.tree.flatten(inputs)[0].shape[0]
-        return keras.KerasTensor((batch, self._classes), self._wide_dtype)

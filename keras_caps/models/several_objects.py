@@ -18,16 +18,18 @@ from keras_caps.layers import (
 )
 from keras_caps.models.blank_preserving_norm import BlankPreservingNorm
 from keras_caps.models.channels_last import channels_last
+from keras_caps.models.finder import STRIDE
 from keras_caps.models.object_finder import ObjectFinder
 from keras_caps.models.position_pooling import (
     POOLINGS,
     PositionPooling,
     logits_per_position,
 )
+from keras_caps.models.sliding_window import MARGIN, SlidingWindow
 from keras_caps.ops import checks
 from keras_caps.settings import OBJECTS
 
-STRIDE = 4  # pixels from one position of the trunk's output to the next
+_TRUNK = (32, 5, 2), (48, 3, 2), (64, 3, 1)  # Filters, kernel size and strides.
 _TYPES, _DIM = 4, 16
 
 
@@ -41,18 +43,19 @@ def several_objects_network(
 ) -> keras.Model:
     """Builds a model from images of any size to a score from 0 to 1 for each class.
 
-    Pixels run from 0, which is the background, to 255. All heads have the same trunk,
-    about as many weights, and an `ObjectFinder` as their last layer.
+    Pixels run from 0, which is the background, to 255. All heads have the same
+    convolutions, and about as many weights.
 
     Args:
         object_shape: `[rows, columns, channels]` of an image of one object.
         classes: The number of classes.
         head: A routing: `"spectral"`, `"em"`, `"dynamic"`, `"agglomerative"`, or
             `"dynamic-1"`, which has one iteration. Or a pooling without capsules:
-            `"max"`, `"average"`, `"attention"`, `"evidence"` or `"vote"`.
+            `"max"`, `"average"`, `"attention"`, `"evidence"` or `"vote"`. Or
+            `"window"`, a plain classifier that is slid over the image.
         sharpness: Spectral routing's `eta`; the inverse of EM's or agglomerative
             routing's temperature, or of dynamic routing's `kl_weight`; the starting
-            scale of the votes of `"dynamic-1"`; or the factor of a pooled logit.
+            scale of the votes of `"dynamic-1"`; or the factor of a plain head's logits.
         most_objects: The most classes that it finds in one image.
 
     Example:
@@ -70,8 +73,12 @@ def several_objects_network(
 
     image = keras.Input((None, None, channels), name="image")
     x: Any = layers.Rescaling(1 / 255)(image)
+    if head == "window":
+        classifier = _window_classifier(window, channels, classes, sharpness)
+        scores = SlidingWindow(classifier, window, most_objects=most_objects)(x)
+        return keras.Model(image, scores, name="several_objects")
     with channels_last():
-        for filters, width, strides in (32, 5, 2), (48, 3, 2), (64, 3, 1):
+        for filters, width, strides in _TRUNK:
             x = layers.Conv2D(filters, width, strides, "same", use_bias=False)(x)
             x = BlankPreservingNorm(momentum=0.9)(x)
         if head in POOLINGS:
@@ -90,6 +97,24 @@ def several_objects_network(
             last = ClassCapsule(routing, coordinate_addition=False)
     scores = ObjectFinder(last, window, most_objects=most_objects)(x)
     return keras.Model(image, scores, name="several_objects")
+
+
+@channels_last()
+def _window_classifier(
+    window: Sequence[int], channels: int, classes: int, sharpness: float
+) -> keras.Model:
+    """Its last convolution is as wide as gives it the weights of the capsules."""
+    features = _TYPES * _DIM
+    positions = math.prod(cells // 2 + 1 for cells in window)
+    capsule_weights = features * (9 * features + classes * _DIM)
+    last = round(capsule_weights / (9 * features + 4 + positions * (classes + 1)))
+    sides = [STRIDE * cells + 2 * MARGIN for cells in window]
+    x = pixels = keras.Input((*sides, channels))
+    for filters, width, strides in *_TRUNK, (last, 3, 2):
+        x = layers.Conv2D(filters, width, strides, "same", use_bias=False)(x)
+        x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
+    logits = layers.Dense(classes + 1)(layers.Flatten()(x))
+    return keras.Model(pixels, layers.Rescaling(sharpness)(logits))
 
 
 def _plain_features(x: Any, logits: int, classes: int) -> Any:

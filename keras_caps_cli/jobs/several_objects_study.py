@@ -18,9 +18,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--parts",
         nargs="+",
-        choices=["tuning", "table"],
+        choices=["tuning", "table", "times"],
         default=["table"],
-        help="what to make; with both, the table takes the settings that tuning chose "
+        help="what to make; after tuning, the table takes the settings that it chose "
         "in place of the defaults (default: table)",
     )
     parser.add_argument(
@@ -74,3 +74,6 @@ def run(flags: argparse.Namespace) -> None:
             shown = rows.pivot_table("right", "scene", "head", sort=False)
             print(f"\n{measure}\n{shown.to_string(float_format='{:.1%}'.format)}")
         print(f"\nThe paired intervals are in {flags.out / 'table.csv'}.")
+    if "times" in flags.parts:
+        times = study.times(list(heads))
+        print(f"\nMilliseconds a scene\n{times.round(2).to_string(index=False)}")

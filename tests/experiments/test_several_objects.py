@@ -16,7 +16,7 @@ from keras_caps.experiments.objects import recognition, scores, study
 from keras_caps.experiments.objects.batches import SingleObjects
 from keras_caps.experiments.objects.scenes import SCENES, make_scenes
 from keras_caps.models import several_objects_network
-from keras_caps.models.object_finder import Findings
+from keras_caps.models.finder import Findings
 from keras_caps_cli.main import main
 from tests.images import bar_splits, write_idx
 
@@ -68,6 +68,28 @@ def test_a_training_image_holds_one_object():
     np.testing.assert_array_equal(smudged[:, 6, 6:-6], images[:, 6, 6:-6])
     np.testing.assert_array_equal(smudged, epoch(0, 2)[0])
     assert (images != epoch(1, 0)[0]).any()
+
+
+def test_a_stray_is_out_of_place_and_has_no_label():
+    options = {"batch_size": 100, "border": 1, "smudges": 0, "seed": 1, "epoch": 0}
+    images, labels = SingleObjects(SQUARES, LABELS, 5, stray_share=0.3, **options)[0]
+    is_whole = (images > 0).sum(axis=(1, 2, 3)) == 7 * 14
+    np.testing.assert_array_equal(labels.sum(axis=1), is_whole)
+    assert 55 < is_whole.sum() < 85
+
+
+def test_the_headline_weighs_every_kind_of_several_objects_alike():
+    def run(pairs, rows):
+        kinds = {"single-1": [0, 0], "column-2": pairs, "row-3": rows}
+        return {
+            name: np.array([x, np.zeros_like(x), x, x]) for name, x in kinds.items()
+        }
+
+    ours, theirs = run([1, 1, 1, 1, 1, 0], [1, 0]), run([1, 1, 0, 0, 0, 0], [1, 0])
+    table = study._compared({"ours": [ours], "theirs": [theirs]})
+    row = table.set_index(["scene", "measure", "head"]).loc["mean", "both", "theirs"]
+    assert (row.right, row.lead) == pytest.approx(((1 / 3 + 1 / 2) / 4, 1 / 8))
+    assert row.lead_from < row.lead < row.lead_to
 
 
 def test_a_scene_is_right_only_if_every_class_is():
@@ -143,7 +165,9 @@ def test_the_example_builds_the_librarys_network(tmp_path, monkeypatch):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_the_saved_model_gives_the_reported_scores(tmp_path, few_scenes):
+@pytest.mark.parametrize("head", ["spectral", "window"])
+@pytest.mark.sampled("window")
+def test_the_saved_model_gives_the_reported_scores(head, tmp_path, few_scenes):
     def strokes(count, seed):
         """A line across, down or aslant."""
         kinds = np.zeros((3, 12, 12, 1), np.uint8)
@@ -156,7 +180,9 @@ def test_the_saved_model_gives_the_reported_scores(tmp_path, few_scenes):
 
     splits = {"train": strokes(960, 0), "validation": strokes(60, 1)}
     splits["test"] = strokes(60, 2)
-    metrics = train_several_objects(splits, tmp_path, epochs=2, batch_size=16)
+    metrics = train_several_objects(
+        splits, tmp_path, head=head, epochs=2, batch_size=16
+    )
     assert list(metrics["test"]) == ["column-2"]  # there are only three classes
     images, present = make_scenes("column-2", *splits["test"], 3, None)
     found = keras.saving.load_model(tmp_path / "model.keras").predict(images, verbose=0)
@@ -218,6 +244,9 @@ def test_the_study_tunes_without_test_images_and_pairs_the_scenes(
     assert (row["head"], row.right, row.lead) == ("max", 0.5, 0.3)
     assert row.lead_from < 0.3 < row.lead_to
     assert "80.0%" in capsys.readouterr().out
+
+    main([*words, "--parts", "times", "--heads", "window"])
+    assert pd.read_csv(out / "times.csv")["column-2"].item() > 0
 
     (tmp_path / "table.csv").write_text("mine")
     with pytest.raises(SystemExit, match="not written by this run"):

@@ -23,10 +23,8 @@ def test_all_heads_have_the_same_weights_within_a_hundredth(classes):
     assert max(counts) < 1.01 * min(counts)
 
 
-@pytest.mark.parametrize("head", OBJECT_HEADS)
-@pytest.mark.sampled(
-    "spectral", "dynamic", "max", "average", "attention", "evidence", "vote"
-)
+@pytest.mark.parametrize("head", sorted({*OBJECT_HEADS} - {"window"}))
+@pytest.mark.sampled("spectral", "dynamic", "max", "attention", "vote")
 def test_blank_space_changes_no_score(head):
     keras.utils.set_random_seed(0)
     model = several_objects_network((8, 8, 1), 3, head=head, most_objects=2)
@@ -66,7 +64,9 @@ def test_a_pooling_matches_numpy(pooling):
 
 
 def spectral_head(**options):
-    routing = kc.SpectralCapsule(4, 3, eta=4.0, transform="linear", **options)
+    routing = kc.SpectralCapsule(
+        4, 3, eta=4.0, transform="linear", as_published=True, **options
+    )
     return kc.ClassCapsule(routing, coordinate_addition=False)
 
 
@@ -145,8 +145,8 @@ def test_what_the_finder_cannot_use_is_refused():
         ObjectFinder(head, (3, 2))(capsules()[0])
 
 
-@pytest.mark.parametrize("head", ["spectral", "vote"])
-@pytest.mark.sampled("spectral")
+@pytest.mark.parametrize("head", ["spectral", "vote", "window"])
+@pytest.mark.sampled("spectral", "window")
 def test_a_saved_model_takes_any_size(head, tmp_path):
     model = several_objects_network((8, 8, 1), 3, head=head)
     model.layers[-1].calibration.assign([1, -1, 0.5, 0.2, 2])
@@ -157,4 +157,5 @@ def test_a_saved_model_takes_any_size(head, tmp_path):
         images[0] = 0
         scores = loaded.predict(images, verbose=0)
         assert_all_close(scores, model(images), 1e-3)
-        assert scores[0].max() < min(1e-3, scores[1].max())  # the first is blank
+        # The first image is blank, which only the window has to learn about.
+        assert head == "window" or scores[0].max() < min(1e-3, scores[1].max())

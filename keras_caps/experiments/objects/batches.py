@@ -1,5 +1,6 @@
 """Training batches: one object an image, moved about and among smudges."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ from keras_caps.experiments.images.batches import steps_per_epoch
 _TEXTURES = 1024
 # A smudge reaches this far past the border, and so touches the object as another would.
 _INTRUSION = 3
+# A stray is moved over 2 pixels past the border, and further by up to 64% of its size.
+_NEAREST_STRAY, _FARTHEST_STRAY = 2, 0.64
 
 
 class SingleObjects(keras.utils.PyDataset):
@@ -17,6 +20,7 @@ class SingleObjects(keras.utils.PyDataset):
 
     Each object lies anywhere on a blank image that is `border` pixels larger on every
     side. `smudges` rectangles of noise, which show no object, reach in from the edges.
+    In a `stray_share` of the images the object is far out of place, and has no label.
     """
 
     def __init__(
@@ -30,9 +34,11 @@ class SingleObjects(keras.utils.PyDataset):
         smudges: int,
         seed: int,
         epoch: int,
+        stray_share: float = 0.0,
     ) -> None:
         super().__init__()
         self._images, self._labels = images, labels
+        self._stray_share = stray_share
         self._one_hot = np.eye(classes, dtype="float32")
         self._border, self._smudges, self._key = border, smudges, (seed, epoch)
         self._field = np.array(images.shape[1:3]) + 2 * border
@@ -56,7 +62,23 @@ class SingleObjects(keras.utils.PyDataset):
         for _ in range(self._smudges):
             texture = self._textures[random.integers(_TEXTURES, size=len(rows))]
             np.maximum(batch, texture * self._rectangles(len(rows), random), out=batch)
-        return batch, self._one_hot[self._labels[rows]]
+        labels = self._one_hot[self._labels[rows]]
+        for index in np.flatnonzero(random.random(len(rows)) < self._stray_share):
+            batch[index] = self._stray(self._images[rows[index]], random)
+            labels[index] = 0
+        return batch, labels
+
+    def _stray(self, image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The field, with the object moved partly out of it."""
+        nearest = self._border + _NEAREST_STRAY
+        farthest = nearest + math.ceil(_FARTHEST_STRAY * max(image.shape[:2]))
+        shift = np.zeros(2, int)
+        while np.abs(shift).max() <= nearest:
+            shift = random.integers(-farthest, farthest + 1, size=2)
+        room = self._border + farthest
+        padded = np.pad(image, [(room, room), (room, room), (0, 0)])
+        top, left = shift + farthest
+        return padded[top : top + self._field[0], left : left + self._field[1]]
 
     def _rectangles(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Masks `[count, rows, columns, 1]`, each centred on a point of an edge."""

@@ -79,6 +79,7 @@ def _fit(
     loss = MarginLoss() if settings["loss"] == "margin" else "binary_crossentropy"
     network.compile(one_cycle_adam(settings["learning_rate"], steps), loss)
     options = {n: settings[n] for n in ("batch_size", "border", "smudges", "seed")}
+    options["stray_share"] = examiner.finder.stray_share
 
     def batches(epoch: int) -> Any:
         data = SingleObjects(*train, pairs.present.shape[1], epoch=epoch, **options)

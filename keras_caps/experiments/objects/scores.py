@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from keras_caps.experiments.runs import devices
 from keras_caps.experiments.runs.errors import InputError
-from keras_caps.models.object_finder import UNFITTED, Findings, ObjectFinder
+from keras_caps.models.finder import UNFITTED, Finder, Findings
 
 # The saved model's scores, and those of its head alone; each with the number of classes
 # in the scene given, and with a threshold in its place.
@@ -23,7 +23,7 @@ class Examiner(keras.Model):
     def __init__(self, network: keras.Model) -> None:
         super().__init__()
         finder = network.layers[-1]
-        if not isinstance(finder, ObjectFinder):
+        if not isinstance(finder, Finder):
             raise InputError(
                 "Expected a network that ends in an `ObjectFinder`. "
                 f"Received: one that ends in {type(finder).__name__}"
@@ -32,7 +32,7 @@ class Examiner(keras.Model):
         self.built = True
 
     def call(self, images: Any) -> Any:
-        return tuple(self.finder._examine(self.trunk(images, training=False)))
+        return tuple(self.finder.examine(self.trunk(images, training=False)))
 
     def findings(self, images: np.ndarray) -> Findings:
         # Whole batches, since a last, smaller one would be compiled again.
@@ -68,7 +68,7 @@ def best_threshold(scores: np.ndarray, present: np.ndarray) -> float:
 
 
 def calibrate(findings: Sequence[Findings], present: np.ndarray) -> np.ndarray:
-    """`ObjectFinder.calibration`, with which the best threshold is 0.5."""
+    """`Finder.calibration`, with which the best threshold is 0.5."""
     clues = np.concatenate([found.clues for found in findings]).astype(float)
     classes = np.concatenate([found.classes for found in findings]).astype(int)
     is_there = np.take_along_axis(present, classes, axis=1)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import timeit
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,16 @@ import pandas as pd
 from scipy import stats
 
 from keras_caps.experiments.images.classification import ImageSplits
-from keras_caps.experiments.objects.recognition import ANSWERS, run_several_objects
-from keras_caps.experiments.objects.scenes import PAIRS
+from keras_caps.experiments.objects.recognition import (
+    ANSWERS,
+    count_classes,
+    run_several_objects,
+)
+from keras_caps.experiments.objects.scenes import PAIRS, make_scenes
 from keras_caps.experiments.objects.scores import MEASURES
 from keras_caps.experiments.runs.errors import Diverged
 from keras_caps.experiments.runs.study import Study, study_in_parts
+from keras_caps.models import several_objects_network
 from keras_caps.settings import OBJECTS
 
 # Where tuning starts. These are not the defaults, which are where it ended.
@@ -25,6 +31,10 @@ _SHARPNESS = {"spectral": 15.0} | dict.fromkeys(
     ("em", "average", "evidence", "vote"), 2.5
 )
 _FACTOR = 2.5
+# The headline is the mean over the kinds of scene with several objects, with their
+# number given and not given.
+MEAN, BOTH = "mean", "both"
+_TIMED, _TIMED_BATCH = ("column-2", "column-4", "scattered-3"), 16
 
 
 def trials(head: str) -> dict[str, dict[str, Any]]:
@@ -136,19 +146,62 @@ class ObjectsStudy:
             }
             return study.write_table("table.csv", _compared(right))
 
+    def times(self, heads: Sequence[str]) -> pd.DataFrame:
+        """Milliseconds a scene, the lowest of three. Training would not change them."""
+        images, labels = self.splits["validation"]
+        classes, rows = count_classes(self.splits), []
+        with self._open("times.csv") as study:
+            for head in heads:
+                network = several_objects_network(images.shape[1:], classes, head=head)
+                row: dict[str, Any] = {"head": head}
+                for name in _TIMED:
+                    batch = make_scenes(name, images, labels, classes, _TIMED_BATCH)[0]
+                    if len(batch):
+                        predict = functools.partial(network.predict_on_batch, batch)
+                        predict()  # The first call also traces the network.
+                        seconds = min(timeit.repeat(predict, repeat=3, number=3)) / 3
+                        row[name] = 1000 * seconds / len(batch)
+                rows.append(row)
+            return study.write_table("times.csv", pd.DataFrame(rows))
+
+
+def _of_equal_weight(kinds: Sequence[np.ndarray]) -> np.ndarray:
+    """Joins arrays `[seeds, scenes]` into one with the mean of their means.
+
+    Its mean over scenes also has the variance that the mean of the means has.
+    """
+    total = sum(kind.shape[1] for kind in kinds)
+    mean = np.mean([kind.mean() for kind in kinds])
+    spreads = [(x - x.mean()) * total / (len(kinds) * x.shape[1]) for x in kinds]
+    return mean + np.concatenate(spreads, axis=1)
+
+
+def _by_scene_and_measure(
+    runs: Sequence[Mapping[str, np.ndarray]],
+) -> dict[tuple[str, str], np.ndarray]:
+    """One head's answers as `[seeds, scenes]`, and their means over the kinds."""
+    found = {
+        (scene, measure): np.array([run[scene][index] for run in runs], float)
+        for scene in runs[0]
+        for index, measure in enumerate(MEASURES)
+    }
+    several = [scene for scene in runs[0] if not scene.endswith("-1")]
+    for measure in MEASURES:
+        found[MEAN, measure] = _of_equal_weight([found[s, measure] for s in several])
+    found[MEAN, BOTH] = (found[MEAN, "given"] + found[MEAN, "not_given"]) / 2
+    return found
+
 
 def _compared(right: Mapping[str, list[dict[str, np.ndarray]]]) -> pd.DataFrame:
     """Each head's share of right scenes, and the paired lead of the first head."""
-    first, rows = next(iter(right.values())), []
-    for scene in first[0]:
-        for index, measure in enumerate(MEASURES):
-            ours = np.array([run[scene][index] for run in first], float)
-            for head, runs in right.items():
-                own = np.array([run[scene][index] for run in runs], float)
-                by_seed = own.mean(axis=1)
-                spread = by_seed.mean(), by_seed.min(), by_seed.max()
-                lead = paired_interval(ours - own)
-                rows.append((scene, measure, head, own.shape[1], *spread, *lead))
+    answers = {head: _by_scene_and_measure(runs) for head, runs in right.items()}
+    rows = []
+    for key, first in next(iter(answers.values())).items():
+        for head, own in answers.items():
+            by_seed = own[key].mean(axis=1)
+            spread = by_seed.mean(), by_seed.min(), by_seed.max()
+            lead = paired_interval(first - own[key])
+            rows.append((*key, head, first.shape[1], *spread, *lead))
     columns = ["scene", "measure", "head", "scenes", "right", "lowest", "highest"]
     columns += ["lead", "lead_from", "lead_to"]
     return pd.DataFrame(rows, columns=columns)
