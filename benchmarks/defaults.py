@@ -164,7 +164,7 @@ def main() -> None:
         parser.error(f"{flags.dataset} needs --data")
 
     if flags.dataset == "text":
-        data, cells = text(flags.data, flags.intents), ["tokens:1:16", "head:1:16"]
+        data, cells = text(flags.data, flags.intents), ["tokens:1:16", "head:1:8"]
     else:
         data = digits() if flags.dataset == "digits" else fashion(flags.data)
         cells = IMAGE_CELLS

@@ -1,69 +1,60 @@
-"""Trains a capsule network to classify images.
+"""Trains a small convolutional network with capsules to classify images.
 
+python examples/image_classification.py  # downloads Fashion-MNIST
 python examples/image_classification.py --data /usr/share/datasets/fashion-mnist
-python examples/image_classification.py --dataset mnist --network capsnet
-python examples/image_classification.py --network matrix --routing spectral
+
+`keras-caps image-classification` has the papers' networks, and resumes a stopped run.
 """
 
-from typing import Any
+import argparse
 
-import keras_caps_cli
-from keras_caps_cli.image_data import load_images
-from keras_caps_cli.jobs.image_classification import settings
+import keras
+from keras import layers
 
-with keras_caps_cli.job("image_classification") as flags:
-    # Imported here, so that --help answers before TensorFlow loads.
-    import keras
-    from keras import layers
+import keras_caps
+from keras_caps.experiments import load_images
 
-    import keras_caps
-    from keras_caps.experiments import train_image_classifier
-    from keras_caps.settings import ALGORITHMS
+parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+parser.add_argument("--dataset", help="a TFDS dataset (default: fashion_mnist)")
+parser.add_argument("--data", help="a folder of IDX files, in its place")
+parser.add_argument("--routing", choices=keras_caps.layers.ROUTINGS, default="dynamic")
+parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--limit", type=int, help="use so many images of each split")
+flags = parser.parse_args()
 
-    def build(shape: tuple, classes: int, *, network: str, **options: Any) -> Any:
-        """The default network, written out. Change it here to try one of your own."""
-        if network != "small":
-            return keras_caps.models.image_network(
-                shape, classes, network=network, **options
-            )
-        routing, types, dim, dropout = map(
-            options.pop, ["routing", "capsule_types", "capsule_dim", "capsule_dropout"]
-        )
+# Load the splits, each a pair of images and class numbers.
+splits = load_images(flags.dataset, flags.data, limit=flags.limit)
+images, labels = splits["train"]
+classes = int(labels.max()) + 1
 
-        # Ordinary convolutions find features.
-        images = keras.Input(shape, name="image")
-        x = layers.Rescaling(1 / 255)(images)
-        for filters, size, strides in (32, 5, 2), (48, 3, 2), (64, 3, 1):
-            x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
-            x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
+# Build the model. Ordinary convolutions find features.
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input(images.shape[1:]), layers.Rescaling(1 / 255)])
+for filters, size, strides in (32, 5, 2), (48, 3, 2), (64, 3, 1):
+    model.add(layers.Conv2D(filters, size, strides, "same", use_bias=False))
+    model.add(layers.BatchNormalization(momentum=0.9))
+    model.add(layers.ReLU())
 
-        # One more makes capsules of them: a pair, (pose, activation).
-        kind = "squash" if ALGORITHMS[routing].squashed else "sigmoid"
-        x = keras_caps.PrimaryConvCapsule2D(
-            types,
-            16,
-            3,
-            strides=2,
-            activation=kind,
-            as_published=options["as_published"],
-        )(x)
-        x = keras_caps.CapsuleDropout(dropout)(keras_caps.FlattenCapsules()(x))
+# One more convolution makes 4 capsules of 16 numbers at each position.
+model.add(keras_caps.PrimaryConvCapsule2D(4, 16, 3, strides=2))
+model.add(keras_caps.FlattenCapsules())
 
-        # They vote for a capsule for each class, whose activation is its score.
-        layer = keras_caps.layers.ROUTINGS[routing]  # such as keras_caps.DynamicRouting
-        x = layer(classes, dim, name="class_capsules", **options)(x)
-        scores = keras_caps.CapsuleActivation(dtype="float32")(x)
-        return keras.Model(images, scores, name=network)
+# They vote for a capsule for each class, whose activation is the class's score.
+routing = keras_caps.layers.ROUTINGS[flags.routing]  # such as keras_caps.DynamicRouting
+model.add(routing(classes, 16))
+model.add(keras_caps.CapsuleActivation())
 
-    keras.config.set_image_data_format("channels_last")  # as the images have them
+# Compile and fit.
+steps = flags.epochs * -(-len(images) // 64)
+model.compile(
+    keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, steps)),
+    keras_caps.losses.MarginLoss(),
+    metrics=["sparse_categorical_accuracy"],
+)
+model.fit(
+    images, labels, 64, flags.epochs, validation_data=splits["validation"], verbose=2
+)
 
-    # Load: {"train": (images, labels), "validation": ..., "test": ...}
-    splits = load_images(flags)
-
-    # Build and fit: the best epoch on validation data is saved in --out.
-    metrics = train_image_classifier(splits, flags.out, build=build, **settings(flags))
-
-    # Report
-    print(
-        f"Test accuracy: {metrics['test_accuracy']:.2%}. The model is in {flags.out}."
-    )
+# Evaluate.
+_, accuracy = model.evaluate(*splits["test"], verbose=0)
+print(f"Test accuracy: {accuracy:.1%}")

@@ -2,21 +2,27 @@
 
 python examples/phenotyping_study.py --dataset physionet2012
 python examples/phenotyping_study.py --data MIMIC_FOLDER
+
+It takes the flags of `keras-caps phenotyping-study`.
 """
 
 import keras_caps_cli
-from keras_caps_cli.cohorts import load_cohort
-from keras_caps_cli.jobs.phenotyping_study import print_verdicts, settings
 
 with keras_caps_cli.job("phenotyping_study") as flags:
-    # Imported here, so that --help answers before TensorFlow loads.
+    # These are imported here so that --help answers before TensorFlow loads.
+    import pandas as pd
+
     from keras_caps.experiments import study_phenotyping
 
-    # Load: raw files become hourly series and labels, built once and then reused.
-    cohort = load_cohort(flags)
+    # Load the data. Raw files become hourly series and labels, which are built once.
+    cohort = keras_caps_cli.load_cohort(flags)
 
-    # Build and fit every model for every seed. Finished runs are not repeated.
-    report = study_phenotyping(cohort, flags.out, **settings(flags))
+    # Build, fit and evaluate every model with every seed. Finished runs are reused.
+    report = study_phenotyping(cohort, flags.out, **keras_caps_cli.settings(flags))
 
-    # Report: a verdict on each claim, with the evidence for it.
-    print_verdicts(report, simulated=cohort.simulated)
+    # Each claim has a verdict, and the evidence for it.
+    for row in pd.read_csv(report.with_name("verdicts.csv")).itertuples():
+        print(f"{row.claim}: {row.verdict}\n    {row.evidence}")
+    if cohort.simulated:
+        print("The stays are simulated: this says nothing about real patients.")
+    print(f"The report is {report}.")

@@ -1,74 +1,156 @@
-"""Recommends from several interests a user, beside one vector a user.
+"""Recommends films from several interests a user, beside five plain models.
 
-The users are simulated: each picks items from one to four topics of their own.
+python examples/recommendation.py                # downloads MovieLens, 1 MB
+python examples/recommendation.py --data FOLDER  # with MovieLens's ratings.csv
 
-python examples/recommendation.py
+From a user's last 20 films, each model ranks all the others. The score is how often
+the next film is among the first 20, for users who were not trained on.
 """
 
 import argparse
+from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
+import pandas as pd
+from keras import layers, ops
 
 import keras_caps
 
-TOPICS, PER_TOPIC, LONGEST, DIM, TOP = 50, 20, 20, 32, 20
-ITEMS = 1 + TOPICS * PER_TOPIC  # item 0 is padding
+URL = "https://files.grouplens.org/datasets/movielens/ml-latest-small.zip"
+HISTORY, TOP, DIM, INTERESTS, BATCH_SIZE, EPOCHS = 20, 20, 64, 4, 256, 4
+# Each model's learning rate and length of interests, from benchmarks/recommendation.py.
+TUNED: dict[str, tuple[float, float | None]] = {
+    "MIND": (0.01, 4),
+    "average": (0.01, 4),
+    "average by recency": (0.01, 4),
+    "GRU": (0.01, 4),
+    "attention": (0.01, 4),
+}
+Examples = tuple[np.ndarray, np.ndarray]  # histories, and the film that came next
 
-parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-parser.add_argument("--users", type=int, default=20_000)
-parser.add_argument("--epochs", type=int, default=5)
-flags = parser.parse_args()
 
-
-def simulate(users: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Histories of 5 to 20 items, padded at the end, and each user's next item."""
-    random = np.random.default_rng(seed)
-    own = random.integers(TOPICS, size=(users, 4))
-    which = random.integers(
-        random.integers(1, 5, (users, 1)), size=(users, LONGEST + 1)
+def load(folder: Path | None) -> pd.DataFrame:
+    """Ratings in order of time, of films that have five or more, numbered from 1."""
+    try:
+        path = (folder or download()) / "ratings.csv"
+        ratings = pd.read_csv(path, usecols=["userId", "movieId", "timestamp"]).dropna()
+    except Exception as error:  # `get_file` raises no narrower class.
+        raise SystemExit(
+            f"Could not read ratings.csv: {error}\nGive --data a folder with that file "
+            f"of {URL}."
+        ) from None
+    ratings = ratings[ratings.groupby("movieId")["userId"].transform("size") >= 5]
+    ratings = ratings.assign(film=1 + pd.factorize(ratings["movieId"])[0])
+    # The file lists the ratings of one second by id, an order that a model could learn.
+    return ratings.sample(frac=1, random_state=0).sort_values(
+        "timestamp", kind="stable"
     )
-    popularity = 1 / np.arange(1, PER_TOPIC + 1)
-    within = random.choice(PER_TOPIC, which.shape, p=popularity / popularity.sum())
-    items = 1 + np.take_along_axis(own, which, axis=1) * PER_TOPIC + within
-    lengths = random.integers(5, LONGEST + 1, (users, 1))
-    return items[:, :-1] * (np.arange(LONGEST) < lengths), items[:, -1]
 
 
-def recommender(with_capsules: bool) -> tuple[keras.Model, keras.Model]:
-    """A model to train, and one from a history to a score for every item."""
-    keras.utils.set_random_seed(0)
-    history, target = (
-        keras.Input((None,), dtype="int32"),
-        keras.Input((), dtype="int32"),
+def download() -> Path:
+    return Path(keras.utils.get_file(origin=URL, extract=True), "ml-latest-small")
+
+
+def examples(ratings: pd.DataFrame) -> Examples:
+    """Each rating but a user's first, with the films before it. Padding is 0."""
+    by_user = ratings.groupby("userId")["film"]
+    earlier = [by_user.shift(n, fill_value=0) for n in range(HISTORY, 0, -1)]
+    histories = np.stack(earlier, axis=1).astype("int32")
+    has_history = histories[:, -1] > 0
+    return histories[has_history], ratings["film"].to_numpy()[has_history]
+
+
+class Recency(keras.Layer):
+    """Learns a weight for each place in a history. The latest film starts highest."""
+
+    def build(self, input_shape: Any) -> None:
+        start = keras.initializers.Constant(np.linspace(-1, 0, HISTORY))
+        self.logits = self.add_weight((HISTORY,), start)
+
+    def call(self, history: Any) -> Any:
+        return ops.where(history > 0, ops.exp(3 * self.logits), 0.0)
+
+
+def interests(model: str, films: Any, history: Any) -> Any:
+    """A user's vectors, `[batch, interests, DIM]`, from their films' embeddings."""
+    is_film = ops.not_equal(history, 0)
+    if model == "average":
+        return layers.GlobalAveragePooling1D(keepdims=True)(films, mask=is_film)
+    if model == "GRU":
+        return layers.GRU(DIM)(films, mask=is_film)[:, None]
+    weights = Recency()(history)
+    if model == "MIND":
+        # Each film is a child capsule, whose activation says how recent it is.
+        routing = keras_caps.InterestRouting(
+            INTERESTS, DIM, share_transform=True, tie_parents=True
+        )
+        return keras_caps.CapsulePose(weighted=True)(routing((films, weights)))
+    logits = ops.log(weights + 1e-12)[..., None]
+    if model == "attention":
+        logits += layers.Dense(INTERESTS)(layers.Dense(DIM, "tanh")(films))
+    return ops.einsum("bni,bnd->bid", ops.softmax(logits, axis=1), films)
+
+
+def build(model: str, film_count: int, length: float | None) -> keras.Model:
+    """From a history to a logit for each film. `length` is that of every interest."""
+    history = keras.Input((HISTORY,), dtype="int32")
+    films = layers.Dropout(0.3)(layers.Embedding(film_count, DIM)(history))
+    vectors = interests(model, films, history)
+    if length:
+        vectors = length * layers.UnitNormalization()(vectors)
+    # A film scores highly if it suits any of the interests.
+    logits = ops.logsumexp(layers.Dense(film_count)(vectors), axis=1)
+    return keras.Model(history, logits)
+
+
+def fit(network: keras.Model, data: Examples, epochs: int, rate: float) -> None:
+    steps = epochs * -(-len(data[0]) // BATCH_SIZE)
+    network.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     )
-    # In reverse, it gives a vector's product with every item's embedding.
-    embed = layers.ReversibleEmbedding(ITEMS, DIM, mask_zero=True)
-    if with_capsules:
-        # MIND: up to four interests, fewer for a short history.
-        interests = keras_caps.InterestRouting(
-            4, DIM, share_transform=True, tie_parents=True, adaptive=True
-        )(embed(history))
-        # Training sees the target, and teaches only the interest that is nearest it.
-        user = keras_caps.LabelAwareAttention()(interests, embed(target))
-        vectors = keras_caps.CapsulePose(weighted=True)(interests)
-    else:
-        user = layers.Dense(DIM)(layers.GlobalAveragePooling1D()(embed(history)))
-        vectors = layers.Reshape((1, DIM))(user)
-    # Serving does not see it: an item's score is its best with any of the vectors.
-    served = keras.ops.max(embed(vectors, reverse=True), axis=1)
-    logits = embed(user, reverse=True)
-    return keras.Model([history, target], logits), keras.Model(history, served)
+    network.fit(*data, BATCH_SIZE, epochs, verbose=0)
 
 
-histories, targets = simulate(flags.users, seed=0)
-new_histories, new_targets = simulate(max(flags.users // 4, 1), seed=1)
-for name in "capsules", "plain":
-    trainer, server = recommender(name == "capsules")
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    trainer.compile(keras.optimizers.Adam(0.01), loss)
-    trainer.fit([histories, targets], targets, 128, flags.epochs, verbose=0)
-    top = np.argsort(-server.predict(new_histories, 512, verbose=0))[:, :TOP]
-    recall = np.mean((top == new_targets[:, None]).any(axis=1))
-    print(f"{name}: recall@{TOP} {recall:.1%} on {len(top):,} new simulated users")
+def hits(scores: np.ndarray, data: Examples) -> np.ndarray:
+    """Whether each next film is near the top. A tie counts against it."""
+    histories, next_films = data
+    is_ahead = scores >= scores[np.arange(len(scores)), next_films][:, None]
+    # Nobody rates a film twice, so the history's films are not recommended.
+    np.put_along_axis(is_ahead, histories, False, axis=1)
+    return is_ahead.sum(axis=1) <= TOP
+
+
+def popularity(train: Examples, film_count: int, rows: int) -> np.ndarray:
+    counts = np.bincount(train[1], minlength=film_count)
+    return np.broadcast_to(counts, (rows, film_count))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--data", type=Path, help="a folder with ratings.csv")
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+
+    # Load the ratings, and hold out every fifth user.
+    ratings = load(flags.data)
+    film_count, is_test = int(ratings["film"].max()) + 1, ratings["userId"] % 5 == 0
+    train, test = examples(ratings[~is_test]), examples(ratings[is_test])
+
+    # Build, compile, fit and evaluate each model.
+    for model, (rate, length) in TUNED.items():
+        keras.utils.set_random_seed(flags.seed)
+        network = build(model, film_count, length)
+        fit(network, train, flags.epochs, rate)
+        recall = hits(network.predict(test[0], 1024, verbose=0), test).mean()
+        kind = "capsules" if model == "MIND" else "plain"
+        print(f"{kind} ({model}): {recall:.1%} recall at {TOP}", flush=True)
+    recall = hits(popularity(train, film_count, len(test[0])), test).mean()
+    print(f"plain (most popular): {recall:.1%} recall at {TOP}")
+
+
+if __name__ == "__main__":
+    main()

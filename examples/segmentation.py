@@ -40,7 +40,7 @@ def capsule_u_net(features: Any) -> Any:
 
 
 def plain_u_net(features: Any) -> Any:
-    """As wide, with a channel for each entry of a pose."""
+    """It is as wide, with a channel for each entry of a pose."""
 
     def convolve(x: Any, filters: int, size: int, strides: int = 1) -> Any:
         x = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
@@ -52,12 +52,13 @@ def plain_u_net(features: Any) -> Any:
     return convolve(layers.Concatenate()([fine, layers.UpSampling2D()(coarse)]), 16, 1)
 
 
-# Load: a pixel that is drawn, and belongs to no one shape, is an overlap.
+# Load the images. A pixel that is drawn, and belongs to no one shape, is an overlap.
 data = {
     split: (images.astype("float32"), images * (groups[..., None] == 0))
     for split, (images, groups) in load_shapes(limit=flags.limit).items()
 }
 
+# Build, compile, fit and evaluate each network in the same way.
 for name, u_net in {"capsules": capsule_u_net, "plain": plain_u_net}.items():
     keras.utils.set_random_seed(0)
     image = keras.Input((28, 28, 1))

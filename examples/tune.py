@@ -1,36 +1,63 @@
-"""Searches a capsule network's settings with KerasTuner.
+"""Searches the settings of your own capsule model, with a stock KerasTuner tuner.
 
-python examples/tune.py                                   # a simulated cohort
-python examples/tune.py --dataset physionet2012 --tuner bayesian --max-trials 30
-python examples/tune.py --task shapes --tuner hyperband --workers 2
+python examples/tune.py
+python examples/tune.py --max-trials 20 --out runs/longer-search
+
+To search the library's own networks, use `keras-caps tune`.
 """
 
-from typing import Any
+import argparse
 
-import keras_caps_cli
-from keras_caps_cli.jobs.tune import make_hypermodel, settings
+import keras
+import keras_tuner
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
-with keras_caps_cli.job("tune") as flags:
-    # Imported here, so that --help answers before TensorFlow loads.
-    import keras_caps
-    from keras_caps.tuning.search import search
+import keras_caps
+from keras_caps.tuning import searchable_routing
 
-    def capsules(
-        x: Any, routing: Any, primary: tuple, sizes: dict, dropout: float
-    ) -> Any:
-        """The capsules of a phenotyping trial. Change them here to search your own."""
-        # The tuner draws the number and size of the primary capsules, the dropout, and
-        # `routing`: one of the routing layers, with a transform and its own settings.
-        count, dim = primary
-        x = keras_caps.PrimaryCapsule(count, dim, as_published=True)(x)
-        for name, parents in sizes.items():
-            x = keras_caps.CapsuleDropout(dropout)(x) if dropout else x
-            x = routing(parents, name=name)(x)
-        return keras_caps.CapsuleActivation(logits=True)(x)
+parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+parser.add_argument("--max-trials", type=int, default=6)
+parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--out", default="runs/tune-digits", help="a search there resumes")
+flags = parser.parse_args()
 
-    # Load and build: a `keras_tuner.HyperModel` that holds the task's data. The other
-    # tasks search the networks that shapes.py and image_classification.py write out.
-    hypermodel, data = make_hypermodel(flags, head=capsules)
+# Load scikit-learn's digits. Trials are scored on the validation images.
+pixels, digits = load_digits(return_X_y=True)
+x_rest, x_test, y_rest, y_test = train_test_split(pixels / 16, digits, random_state=0)
+x_train, x_val, y_train, y_val = train_test_split(x_rest, y_rest, random_state=0)
 
-    # Fit each trial, test the winner once, and report.
-    print(search(hypermodel, flags.out, data=data, **settings(flags)))
+
+# Build and compile one trial's model from its hyperparameters.
+def build(hp: keras_tuner.HyperParameters) -> keras.Model:
+    model = keras.Sequential([keras.Input((64,))])
+    model.add(keras_caps.PrimaryCapsule(hp.Choice("capsules", [8, 16, 32]), 8))
+    # The tuner chooses the routing algorithm, and the settings of that algorithm.
+    model.add(searchable_routing(hp, 10, 16))
+    model.add(keras_caps.CapsuleActivation())
+    model.compile(
+        keras.optimizers.Adam(hp.Float("learning_rate", 1e-3, 2e-2, sampling="log")),
+        keras_caps.losses.MarginLoss(),
+        metrics=[keras.metrics.SparseCategoricalAccuracy("accuracy")],
+    )
+    return model
+
+
+# Fit each trial.
+tuner = keras_tuner.RandomSearch(
+    build,
+    "val_accuracy",
+    flags.max_trials,
+    seed=0,
+    directory=flags.out,
+    project_name="digits",
+)
+tuner.search(
+    x_train, y_train, epochs=flags.epochs, validation_data=(x_val, y_val), verbose=0
+)
+
+# Evaluate only the winner on the test images.
+_, accuracy = tuner.get_best_models()[0].evaluate(x_test, y_test, verbose=0)
+print(
+    f"Test accuracy: {accuracy:.1%}, with {tuner.get_best_hyperparameters()[0].values}"
+)

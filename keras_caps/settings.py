@@ -271,7 +271,19 @@ SEED = Setting("seed", 0, Numbers(whole=True, zero=True, below=2**32),
                "of every random choice")
 
 # One routing layer by itself, in a model of the user's own.
-LAYER = Task([ROUTING, *_routing_settings(TRANSFORM("linear"))], [])
+# Its ranges lie around the layers' defaults, and reach the published values too.
+LAYER = Task(
+    [
+        ROUTING,
+        *_routing_settings(
+            TRANSFORM("linear"),
+            TEMPERATURE(None, by={"agglomerative": 1.0}, search=Between(0.05, 5)),
+            ETA_START(None, search=Between(1, 20, 5.0)),
+            ETA_END(None, search=Between(5, 40, 10.0)),
+        ),
+    ],
+    [],
+)
 
 PHENOTYPING = Task(
     [

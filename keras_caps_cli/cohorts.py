@@ -71,6 +71,7 @@ def prepare_builder(flags: argparse.Namespace) -> Any:
 
 
 def load_cohort(flags: argparse.Namespace) -> "Cohort":
+    """The dataset, or the user's own tables, that a clinical job's flags name."""
     from keras_caps import experiments
 
     if own_tables.are_given(flags):

@@ -7,6 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 from keras_caps.settings import VERSION
 from keras_caps_cli import jobs
@@ -27,7 +28,13 @@ def job_parser(name: str, prog: str | None = None) -> argparse.ArgumentParser:
         prog=prog, description=_module(name).__doc__, allow_abbrev=False
     )
     _module(name).add_flags(parser)
+    parser.set_defaults(job=name)
     return parser
+
+
+def settings(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments that a training job's flags give its Python function."""
+    return _module(flags.job).settings(flags)
 
 
 def _is_bad_input(error: Exception) -> bool:

@@ -22,6 +22,20 @@ def bar_splits(side=12, train=48):
     return {name: bars(n, side, seed) for seed, (name, n) in enumerate(sizes.items())}
 
 
+def strokes(count, seed):
+    """A line across, down or aslant."""
+    kinds = np.zeros((3, 12, 12, 1), np.uint8)
+    kinds[0, 6, 2:10] = kinds[1, 2:10, 6] = kinds[2, range(2, 10), range(2, 10)] = 1
+    labels = np.arange(count) % 3
+    ink = np.random.default_rng(seed).integers(150, 255, (count, 12, 12, 1), "uint8")
+    return kinds[labels] * ink, labels
+
+
+def stroke_splits():
+    sizes = {"train": 960, "validation": 60, "test": 60}
+    return {name: strokes(n, seed) for seed, (name, n) in enumerate(sizes.items())}
+
+
 def shape_splits(train=64):
     drawn = draw_splits(0, {"train": train, "validation": 8, "test": 8})
     return {

@@ -1,24 +1,22 @@
-"""The examples that build their own networks, at a tiny size."""
+"""Every example, at a tiny size."""
 
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
 import keras
-import keras_tuner
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_caps as kc
+import keras_caps_cli
+from examples import recommendation, text_classification
 from keras_caps import experiments
-from keras_caps.experiments.images.classification import build_classifier
-from keras_caps.experiments.shapes.grouping import build_grouping
-from keras_caps.tuning import search
-from keras_caps_cli import cohorts, image_data
-from keras_caps_cli.jobs import tune
 from tests.backends import assert_all_close
-from tests.images import bar_splits, shape_splits, write_idx
+from tests.images import bar_splits, shape_splits, stroke_splits
 from tests.toy_stays import SMALL, toy_cohort
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -26,70 +24,136 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """Gives a script's variables, and the first number after each name it printed."""
+    """Gives the first decimal number of each printed line, by its title."""
 
     def run(name, *words):
         monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
-        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        found = re.findall(r"^(\w+): .*? (\d+\.\d+)", capsys.readouterr().out, re.M)
-        return variables, {name: float(score) for name, score in found}
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        found = re.findall(r"^(.+?): .*?(-?\d+\.\d+)", capsys.readouterr().out, re.M)
+        return {name: float(score) for name, score in found}
 
     return run
 
 
-def test_text_classification(run, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        run("text_classification", "--data", tmp_path)
-    assert "has no file computers" in capsys.readouterr().err
-    for topic in (
-        "computers",
-        "definitions",
-        "politics",
-        "science",
-        "songs-poems",
-        "work",
-    ):
-        texts = [f"{topic} " * (1 + n % 5) + f"number {n}" for n in range(60)]
-        (tmp_path / topic).write_text("\n%\n".join([*texts, texts[0], ""]))
-    variables, scores = run("text_classification", "--data", tmp_path, "--epochs", 4)
-    assert len(variables["texts"]) == 6 * 60
-    assert scores["capsules"] > 90 and scores["plain"] > 90
+def test_quickstart(run):
+    assert run("quickstart")["Test accuracy"] > 95
 
 
-def test_recommendation(run):
-    variables, scores = run("recommendation", "--users", 3000, "--epochs", 2)
-    assert scores["capsules"] > 10 and scores["plain"] > 10  # 2 by chance
-    for with_capsules in True, False:
-        _, server = variables["recommender"](with_capsules)
-        padded, short = np.int32([[7, 3, 9, 0, 0]]), np.int32([[7, 3, 9]])
-        assert_all_close(server(padded), server(short), 1e-7)
+def test_tune(run, tmp_path):
+    scores = run("tune", "--max-trials", 2, "--epochs", 2, "--out", tmp_path)
+    assert scores["Test accuracy"] > 50
+
+
+def write_questions(folder):
+    intents = np.resize(["card", "loan", "rate", "fee"], 600)
+    texts = [f"my {intent} " + "please " * (n % 3) for n, intent in enumerate(intents)]
+    table = pd.DataFrame({"text": texts, "category": intents})
+    table.to_csv(folder / "train.csv", index=False)
+    table[:60].to_csv(folder / "test.csv", index=False)
+
+
+def test_text_classification(run, tmp_path):
+    write_questions(tmp_path)
+    scores = run("text_classification", "--data", tmp_path)
+    plain = [f"plain ({pooling})" for pooling in text_classification.POOLINGS]
+    assert list(scores) == ["capsules (spectral)", *plain]
+    assert min(scores.values()) > 90
+
+
+@pytest.mark.parametrize("head", ["spectral", *text_classification.POOLINGS])
+def test_padding_changes_no_score_of_an_encoders_tokens(head):
+    tokens = np.float32(np.random.default_rng(0).normal(size=(2, 3, 8)))
+    model = text_classification.build(head, tokens[0], 4)
+    assert_all_close(model(np.pad(tokens, [(0, 0), (0, 2), (0, 0)])), model(tokens))
+
+
+def test_joined_questions_have_different_intents(tmp_path):
+    write_questions(tmp_path)
+    table = text_classification.load(tmp_path, "test.csv")
+    intents = np.unique(table["category"])
+    found = text_classification.joined(table, intents, lambda texts, _: texts)
+    for count, (texts, labels) in enumerate(found, 1):
+        named = [[intent in text for intent in intents] for text in texts]
+        np.testing.assert_array_equal(labels, named)
+        assert set(labels.sum(axis=1)) == {count}
+
+
+def write_ratings(folder):
+    """Each user rates 12 films of one of ten genres, which have 15 each."""
+    random, users = np.random.default_rng(0), np.arange(300).repeat(12)
+    films = np.concatenate([random.permutation(15)[:12] for _ in range(300)])
+    table = pd.DataFrame({"userId": users, "movieId": films + users // 30 * 15})
+    table.assign(timestamp=range(len(table))).to_csv(folder / "ratings.csv")
+
+
+def test_recommendation(run, tmp_path):
+    write_ratings(tmp_path)
+    scores = run("recommendation", "--data", tmp_path)
+    assert next(iter(scores)) == "capsules (MIND)" and len(scores) == 6
+    assert scores.pop("plain (most popular)") < 30 < 90 < min(scores.values())
+
+
+def test_a_history_holds_only_the_users_earlier_films():
+    ratings = pd.DataFrame({"userId": [1, 2, 1, 2, 1], "film": [5, 6, 7, 8, 9]})
+    histories, next_films = recommendation.examples(ratings)
+    assert histories[:, -3:].tolist() == [[0, 0, 5], [0, 0, 6], [0, 5, 7]]
+    assert next_films.tolist() == [7, 8, 9]
+
+
+def test_a_hit_ignores_the_history_and_loses_a_tie():
+    scores = np.tile(-np.arange(30.0), (3, 1))
+    scores[2, :22] = 0
+    data = np.array([[0, 0], [0, 1], [0, 0]]), np.array([21, 21, 1])
+    assert recommendation.hits(scores, data).tolist() == [False, True, False]
+
+
+def test_the_data_is_downloaded_or_the_failure_is_explained(tmp_path, monkeypatch):
+    (served := tmp_path / "ml-latest-small").mkdir()
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setattr(text_classification, "URL", served.as_uri())
+    monkeypatch.setattr(recommendation, "URL", f"{served.as_uri()}.zip")
+    with pytest.raises(SystemExit, match="(?s)Could not read test.csv.*Give --data"):
+        text_classification.load(None, "test.csv")
+    with pytest.raises(SystemExit, match="(?s)Could not read ratings.csv.*Give --data"):
+        recommendation.load(None)
+
+    write_questions(served), write_ratings(served)
+    shutil.make_archive(served, "zip", tmp_path, served.name)
+    assert len(text_classification.load(None, "test.csv")) == 60
+    assert len(recommendation.load(None)) == 3600
+
+
+def test_segmentation(run, monkeypatch):
+    monkeypatch.setattr(experiments, "load_shapes", lambda limit: shape_splits(limit))
+    assert list(run("segmentation", "--limit", 16, "--epochs", 1)) == [
+        "capsules",
+        "plain",
+    ]
 
 
 @pytest.mark.slow
-def test_segmentation(run, monkeypatch):
+def test_segmentation_learns(run, monkeypatch):
     monkeypatch.setattr(experiments, "load_shapes", lambda limit: shape_splits(limit))
-    _, scores = run("segmentation", "--limit", 1000, "--epochs", 2)
+    scores = run("segmentation", "--limit", 1000, "--epochs", 2)
     assert scores["capsules"] > 0.2 and scores["plain"] > 0.2
 
 
-def test_the_image_example_writes_out_the_small_network(run, monkeypatch, tmp_path):
-    def train(splits, out, *, build, **settings):
-        builders.append(build)
-        return {"test_accuracy": 0}
+@pytest.mark.parametrize(
+    "name, title",
+    [
+        ("image_classification", "Test accuracy"),
+        ("several_objects", "Both objects right"),
+    ],
+)
+def test_the_examples_on_images_learn(name, title, run, monkeypatch):
+    splits = stroke_splits()
+    monkeypatch.setattr(experiments, "load_images", lambda *_, limit: splits)
+    assert run(name)[title] > 80
 
-    builders = []
-    monkeypatch.setattr(experiments, "train_image_classifier", train)
-    run("image_classification", "--data", write_idx(tmp_path))
 
-    def layers(settings, *build):
-        keras.backend.clear_session(
-            free_memory=False
-        )  # so that the layers' names repeat
-        return build_classifier(bar_splits(), settings, *build).get_config()
-
-    for routing in kc.layers.ROUTINGS:
-        settings = {"routing": routing, "capsule_dropout": 0.1, "capsule_types": 2}
-        assert layers(settings, *builders) == layers(settings)
+def test_shapes(run, monkeypatch):
+    monkeypatch.setattr(experiments, "load_shapes", lambda limit: shape_splits(limit))
+    assert run("shapes", "--limit", 1600)["Test AMI"] > 0.2
 
 
 def test_a_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
@@ -102,24 +166,6 @@ def test_a_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
     assert train(bar_splits(), tmp_path, build=build, epochs=1)["weights"] == 145 * 3
 
 
-def test_the_shapes_example_writes_out_the_small_network(run, monkeypatch):
-    def train(splits, out, *, build, **settings):
-        builders.append(build)
-        return {"test_ami": 0}
-
-    builders = []
-    monkeypatch.setattr(experiments, "train_grouping", train)
-    monkeypatch.setattr(image_data, "load_shapes", lambda limit: None)
-    run("shapes")
-    splits = shape_splits()
-    written, built = (
-        build_grouping(splits, {"primary_dim": 6}, build)(splits["test"][0][:4] * 1.0)
-        for build in (*builders, None)
-    )
-    assert list(written) == list(built)
-    assert_all_close(list(written.values()), list(built.values()), 1e-7)
-
-
 def test_a_grouping_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
     def build(_, **options):
         return kc.models.grouping_network(kc.DynamicRouting(3, 4, name="mine"))
@@ -130,7 +176,7 @@ def test_a_grouping_network_of_ones_own_is_the_one_that_is_trained(tmp_path):
 
 def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
     calls = []
-    monkeypatch.setattr(cohorts, "load_cohort", lambda flags: None)
+    monkeypatch.setattr(keras_caps_cli, "load_cohort", lambda flags: None)
     monkeypatch.setattr(
         experiments, "train_phenotyping", lambda *_, **given: calls.append(given)
     )
@@ -143,26 +189,10 @@ def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
         encoding = kc.models.SeriesEncoding(2)
         return kc.models.phenotyping_network(encoding, ["a"], **settings).get_config()
 
-    for given in {}, {"model": "em", "hidden_capsules": 3, "capsule_dropout": 0.1}:
+    for given in {}, {"hidden_capsules": 3, "capsule_dropout": 0.1}:
         assert layers(head=calls[0]["head"], **given) == layers(**given)
     with pytest.raises(ValueError, match="gru model has no setting head"):
         layers(head=calls[0]["head"], model="gru")
-
-
-def test_the_tuning_example_searches_the_capsules_that_it_writes_out(run, monkeypatch):
-    monkeypatch.setattr(tune, "load_cohort", lambda flags: toy_cohort())
-    monkeypatch.setattr(search, "search", lambda *_, **options: "")
-    variables, _ = run("tune")
-    hp = keras_tuner.HyperParameters()
-    hp.Fixed("capsule_dropout", 0.1)
-
-    def layers(hypermodel):
-        keras.backend.clear_session(free_memory=False)
-        return hypermodel.build(hp).get_config()
-
-    written = variables["hypermodel"]
-    assert written._head is variables["capsules"]
-    assert layers(written) == layers(tune.make_hypermodel(variables["flags"])[0])
 
 
 @pytest.mark.usefixtures("few_trees", "untraced")
@@ -175,6 +205,6 @@ def test_a_head_of_ones_own_is_trained_in_every_fold(tmp_path):
     result = experiments.train_phenotyping(
         toy_cohort(), tmp_path, head=head, folds=3, **settings
     )
-    assert len(made) == 3 + 1
+    assert len(made) == 1 + 3 + 1  # The first is built only for the run's record.
     saved = result.model.get_layer("core").get_layer("mine")
     np.testing.assert_array_equal(saved.get_weights()[0], made[-1].get_weights()[0])

@@ -1,6 +1,7 @@
 """Imports point one way, and the light entry points stay light."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -88,6 +89,16 @@ def test_one_module_has_the_private_names_of_keras_tuner():
         or re.search(r"keras_tuner\.(src|engine)", path.read_text())
     }
     assert users == {"tuner_internals.py"}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.stem
+)
+def test_an_example_imports_only_public_names(path):
+    for name in imported(path):
+        package, _, member = name.rpartition(".")
+        if package.split(".")[0] in OWN:
+            assert member in importlib.import_module(package).__all__, name
 
 
 def test_the_builders_stand_alone():

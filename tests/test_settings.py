@@ -18,6 +18,7 @@ from keras_caps.experiments import InputError
 from keras_caps.settings import ALGORITHMS, IMAGES, PHENOTYPING
 from keras_caps_cli import flags
 from keras_caps_cli.main import job_parser, main
+from tests.backends import assert_all_close
 from tests.images import bar_splits
 from tests.test_stored_runs import STORED
 from tests.toy_stays import SMALL, toy_cohort
@@ -36,9 +37,14 @@ def test_one_line_adds_a_routing_and_disturbs_nothing_stored(tmp_path):
 
 @pytest.mark.parametrize("routing", ALGORITHMS)
 def test_the_registry_has_each_layers_own_defaults(routing):
-    layer = kc.layers.ROUTINGS[routing](2, 4)
-    for name, setting in ALGORITHMS[routing].settings.items():
-        assert setting.default in (None, layer.get_config().get(name))
+    def outputs(**options):
+        keras.utils.set_random_seed(0)
+        layer = kc.layers.ROUTINGS[routing](2, 4, as_published=True, **options)
+        return layer(np.float32(np.random.default_rng(0).normal(size=(1, 5, 4))))
+
+    settings = ALGORITHMS[routing].settings.values()
+    declared = {s.name: s.default for s in settings if s.default is not None}
+    assert_all_close(outputs(**declared), outputs(), 1e-7)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +56,8 @@ def test_a_networks_signature_shows_the_declared_defaults(task, network):
     shown = {
         name: value for name, value in shown.items() if name not in ("about", "head")
     }
+    if "as_published" in shown:
+        shown["scaled"] = not shown.pop("as_published")
     assert shown == {name: task.defaults()[name] for name in shown}
 
 

@@ -55,7 +55,7 @@ class CapsuleHead(CapsuleLayer):
         classes: int,
         *,
         routing: str = "spectral",
-        capsule_dim: int = 16,
+        capsule_dim: int = 8,
         activation: Any = "sigmoid",
         **kwargs: Any,
     ) -> None:

@@ -22,8 +22,9 @@ class InterestRouting(SummingRouting, IterativeRouting):
     """Sums up a user's history of items as a few interests, for a recommender.
 
     It is dynamic routing with no gradient through the couplings. The defaults are
-    ComiRec-DR. MIND is `share_transform=True, tie_parents=True`. Train either with
-    `LabelAwareAttention`.
+    ComiRec-DR. MIND is `share_transform=True, tie_parents=True`. The papers train both
+    with `LabelAwareAttention`. `examples/recommendation.py` shows how to weigh items by
+    recency, and how to train on all interests at once.
 
     Args:
         num_capsules: The number of parents, or interests.

@@ -12,6 +12,8 @@ from keras import ops
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import capsules, scaling
 from keras_caps.layers.base import normal
+from keras_caps.layers.linear_transform import LinearTransform
+from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.published import Publishable
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.scaling import Sizes
@@ -87,8 +89,7 @@ class ScaledRouting(Publishable, Routing):
 
     @property
     def _starts_small(self) -> bool:
-        is_linear = self.transform in ("linear", "matrix")
-        return is_linear and self.kernel_initializer is None
+        return isinstance(self.transform_layer, LinearTransform | MatrixTransform)
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)

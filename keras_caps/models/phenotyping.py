@@ -86,7 +86,8 @@ def phenotyping_network(
         skip: Whether the features add to the output capsules' logits.
         about: JSON values to keep in the saved model.
         head: Your own capsules, from the features to a logit for each label. It is
-            called as in `examples/phenotyping.py`, and a baseline refuses it.
+            called as in `examples/phenotyping.py`, where `routing` is a
+            `functools.partial` of the routing's class. A baseline refuses it.
         **routing_options: Further arguments of the routing layers. A routing's
             setting is refused by a model that does not have it.
 

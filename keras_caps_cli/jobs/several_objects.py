@@ -20,15 +20,11 @@ def settings(flags: argparse.Namespace) -> dict[str, Any]:
     return given(flags, OBJECTS) | {"overwrite": flags.overwrite}
 
 
-def report(metrics: dict[str, Any], flags: argparse.Namespace) -> None:
+def run(flags: argparse.Namespace) -> None:
+    from keras_caps.experiments import train_several_objects
+
+    metrics = train_several_objects(load_images(flags), flags.out, **settings(flags))
     print("Test scenes wholly right, with the number of classes given and not given:")
     for scene, right in metrics["test"].items():
         print(f"  {scene:14}{right['given']:7.1%}{right['not_given']:7.1%}")
     print(f"The model and objects.png are in {flags.out}.")
-
-
-def run(flags: argparse.Namespace) -> None:
-    from keras_caps.experiments import train_several_objects
-
-    splits = load_images(flags)
-    report(train_several_objects(splits, flags.out, **settings(flags)), flags)

@@ -56,8 +56,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, out="runs/tune", devices=False)
 
 
-def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, str]:
-    """The task's hypermodel, and the name of its data. `head` is for phenotyping."""
+def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
+    """The task's hypermodel, and the name of its data."""
     from keras_caps import tuning
     from keras_caps.experiments import InputError
     from keras_caps.experiments.images.classification import fingerprint
@@ -91,9 +91,7 @@ def make_hypermodel(flags: argparse.Namespace, head: Any = None) -> tuple[Any, s
         resumed = resumed_settings(flags.out, overwrite=flags.overwrite)
         cohort = cohort.with_reading(resumed.get("reading", cohort.reading))
         name = f"{cohort.name} ({cohort.fingerprint()})"
-        return tuning.PhenotypingHyperModel(
-            cohort, head=head, **fixed, **preset(flags)
-        ), name
+        return tuning.PhenotypingHyperModel(cohort, **fixed, **preset(flags)), name
     if flags.task == "shapes":
         splits, kind = load_shapes(flags.limit), tuning.GroupingHyperModel
     else:

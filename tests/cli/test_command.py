@@ -17,7 +17,6 @@ from tests.images import bars, shape_splits, write_idx
 from tfds_builders.mimic3_phenotyping import prepare_simulated
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-STANDALONE = ("recommendation", "segmentation", "text_classification")
 
 
 def test_version(capsys):
@@ -44,12 +43,9 @@ def test_a_job_takes_either_spelling_and_shows_the_manuals(job, capsys):
         assert "shapes-study" in shown and "shapes_study" not in shown
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in sorted(EXAMPLES.glob("*.py")) if path.stem not in STANDALONE],
-    ids=lambda path: path.stem,
-)
-def test_each_example_is_a_job_with_the_same_flags(path):
+@pytest.mark.parametrize("job", ["phenotyping", "phenotyping_study"])
+def test_the_clinical_examples_have_their_jobs_flags(job):
+    path = EXAMPLES / f"{job}.py"
     shown = subprocess.check_output([sys.executable, path, "--help"], text=True)
     for action in main.job_parser(path.stem)._actions:
         assert all(flag in shown for flag in action.option_strings)

@@ -18,7 +18,8 @@ from tfds_builders.mimic3_phenotyping import prepare_simulated
 def test_a_damaged_dataset_names_the_folder_to_delete(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     folder = Path(prepare_simulated(stays=30).data_dir)
-    assert len(load_cohort(stays=30, steps=4).train.series[0]) <= 4
+    # One row before the steps has each variable's latest earlier value.
+    assert max(map(len, load_cohort(stays=30, steps=4).train.series)) == 1 + 4
     (path,) = folder.glob("*train.tfrecord*")
     whole = path.read_bytes()
     changed = whole[:100] + bytes([whole[100] ^ 1]) + whole[101:]

@@ -1,10 +1,5 @@
 """The scenes, the training batches, the scores and the runs of several objects."""
 
-import json
-import runpy
-import sys
-from pathlib import Path
-
 import keras
 import numpy as np
 import pandas as pd
@@ -18,9 +13,8 @@ from keras_caps.experiments.objects.scenes import SCENES, make_scenes
 from keras_caps.models import several_objects_network
 from keras_caps.models.finder import Findings
 from keras_caps_cli.main import main
-from tests.images import bar_splits, write_idx
+from tests.images import bar_splits, stroke_splits, write_idx
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "several_objects.py"
 # Each image is filled with its own number, so that a scene shows what it is made of.
 NUMBERS = np.arange(1, 101, dtype=np.uint8)
 SQUARES, LABELS = np.tile(NUMBERS[:, None, None, None], (1, 7, 14, 1)), NUMBERS % 5
@@ -136,50 +130,10 @@ def few_scenes(monkeypatch):
     monkeypatch.setattr(recognition, "_DRAWN", ("column-2",))
 
 
-def test_the_example_builds_the_librarys_network(tmp_path, monkeypatch):
-    def train(splits, out, network, **settings):
-        built.append(network)
-        return {"test": {}}
-
-    def described(model):
-        return json.loads(
-            model.to_json(),
-            object_hook=lambda d: {
-                k: v
-                for k, v in d.items()
-                if k not in ("name", "keras_history")
-                and "layers" not in k[1:]
-                and k != "shared_object_id"
-            },
-        )
-
-    built = []
-    monkeypatch.setattr("keras_caps.experiments.train_several_objects", train)
-    words = ["--data", write_idx(tmp_path), "--sharpness", 7, "--seed", 3]
-    monkeypatch.setattr(sys, "argv", ["example", *map(str, words)])
-    runpy.run_path(str(EXAMPLE))
-    keras.utils.set_random_seed(3)
-    own = several_objects_network((12, 12, 1), 3, sharpness=7)
-    assert described(built[0]) == described(own)
-    for ours, theirs in zip(own.get_weights(), built[0].get_weights(), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
-
-
 @pytest.mark.parametrize("head", ["spectral", "window"])
 @pytest.mark.sampled("window")
 def test_the_saved_model_gives_the_reported_scores(head, tmp_path, few_scenes):
-    def strokes(count, seed):
-        """A line across, down or aslant."""
-        kinds = np.zeros((3, 12, 12, 1), np.uint8)
-        kinds[0, 6, 2:10] = kinds[1, 2:10, 6] = kinds[2, range(2, 10), range(2, 10)] = 1
-        labels = np.arange(count) % 3
-        ink = np.random.default_rng(seed).integers(
-            150, 255, (count, 12, 12, 1), "uint8"
-        )
-        return kinds[labels] * ink, labels
-
-    splits = {"train": strokes(960, 0), "validation": strokes(60, 1)}
-    splits["test"] = strokes(60, 2)
+    splits = stroke_splits()
     metrics = train_several_objects(
         splits, tmp_path, head=head, epochs=2, batch_size=16
     )

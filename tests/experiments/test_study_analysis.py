@@ -157,7 +157,7 @@ def test_a_subgroup_needs_ten_cases_and_ten_others(cohort, study):
 
 def test_a_number_is_refused_before_any_run(tmp_path):
     with pytest.raises(InputError, match="'days' is a number.*days=ignore"):
-        study_phenotyping(Cohort.from_table(*planted_tables(20)), tmp_path)
+        study_phenotyping(Cohort.from_table(*planted_tables(120)), tmp_path)
 
 
 def test_study_resumes_run_by_run_and_outlives_a_diverged_run(tmp_path, monkeypatch):

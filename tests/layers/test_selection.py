@@ -163,9 +163,11 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
 
     own, shared = traced(cases.dynamic()), traced(cases.dynamic(share_transform=True))
     pose, activation = INPUTS
-    for wrong in (pose, activation[:, :5]), (pose[:, :5], activation[:, :5]):
+    for wrong in (pose, activation[:, :1]), (pose[:, :5], activation[:, :5]):
         with pytest.raises(tf.errors.InvalidArgumentError, match="Expected as many"):
             own(*wrong)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Incompatible shapes"):
+        own(pose, activation[:, :5])
     for step, part in (own, np.s_[:0]), (shared, np.s_[:, :0]):
         scores, gradients = step(pose[part], activation[part])
         assert scores.shape == (len(pose[part]), 3)

@@ -21,6 +21,7 @@ def solve(votes, solver):
     layer = SpectralCapsule(
         1,
         votes.shape[-1],
+        as_published=True,
         eta=1.0,
         threshold_initializer="zeros",
         transform="linear",
