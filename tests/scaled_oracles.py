@@ -44,7 +44,8 @@ def children(layer, pose, a, in_window=None, on_grid=False, adds=False):
     elif kind in ("EMRouting", "VariationalRouting"):
         a = a * 4 * layer.num_capsules / count
     scale = VOTE_SCALE.get(kind, 1)
-    is_linear = layer.transform in ("linear", "matrix") and not is_votes
+    made_by = type(layer.transform_layer).__name__
+    is_linear = made_by in ("LinearTransform", "MatrixTransform")
     if is_linear and kind != "AgglomerativeRouting":
         scale /= 0.3
     return pose * scale / size, a, (count, reach, np.log(size * typical))

@@ -19,6 +19,7 @@ from keras_caps.layers.routing import Routing
 from keras_caps.layers.scaling import Sizes
 from keras_caps.ops import checks
 from keras_caps.ops.geometry import Geometry, Grid
+from keras_caps.ops.select import Options
 from keras_caps.ops.vectors import inverse_root
 
 # Adam moves a weight by about its learning rate a step. The calibration is multiplied
@@ -138,16 +139,12 @@ class ScaledRouting(Publishable, Routing):
     def _scaled(
         self, geometry: Geometry, pose: Tensor, activation: Tensor
     ) -> tuple[Tensor, Tensor, Sizes]:
-        scale = self._vote_scale
-        if self._takes_votes:
-            activation, factor, sizes = scaling.measure_votes(pose, activation)
-        else:
-            activation, factor, sizes = scaling.measure_capsules(
-                pose, activation, geometry, self._shares_transform
-            )
-            if self._starts_small and not self.normalizes_transform:
-                scale /= STARTING_GAIN
-        factor = factor * scale
+        options = Options(self.compute_path, jit_compile=self.jit_compile)
+        pose, activation, factor, sizes = scaling.measure(
+            pose, activation, geometry, self._shares_transform, options
+        )
+        makes_up = self._starts_small and not self.normalizes_transform
+        factor = factor * (self._vote_scale / (STARTING_GAIN if makes_up else 1))
 
         has_coordinates = isinstance(geometry, Grid) and geometry.entries
         is_linear = self._takes_votes or self.transform in ("linear", "matrix")

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_caps.backend import Tensor
+from keras_caps.backend import Tensor, Tensors
 from keras_caps.ops.geometry import Geometry, Grid, Window
-from keras_caps.ops.vectors import inverse_root, pooled
+from keras_caps.ops.moments import moments
+from keras_caps.ops.select import Options
+from keras_caps.ops.vectors import inverse_root
 
 
 class Sizes(NamedTuple):
@@ -45,32 +47,28 @@ def _is_causal(geometry: Geometry) -> bool:
     return isinstance(geometry, Window) and geometry.padding == "causal"
 
 
-def _total(x: Tensor, geometry: Geometry) -> Tensor:
-    """Sums `[batch, *grid, types]` over an example, and keeps the axes."""
-    if _is_causal(geometry):
-        # A step must not learn of later ones, so each has the sum up to itself.
-        return ops.cumsum(ops.sum(x, axis=-1, keepdims=True), axis=1)
-    return ops.sum(x, axis=tuple(range(1, len(x.shape))), keepdims=True)
+def _sums(
+    vectors: Tensor, activation: Tensor, with_sum: bool, options: Options
+) -> Tensors:
+    """`moments` for any grid. Each sum has as many axes as `activation`."""
+    batch, *children = ops.shape(activation)
+    sets = vectors.shape[1] if len(vectors.shape) > len(children) + 2 else 1
+    count, dim = math.prod(children), vectors.shape[-1]
+    same, *found = moments(
+        ops.reshape(vectors, (batch, sets, count, dim)),
+        ops.reshape(activation, (batch, count)),
+        with_sum,
+        options,
+    )
+    sums = (ops.reshape(x, (batch, *[1] * len(children))) for x in found)
+    return ops.reshape(same, ops.shape(vectors)), *sums
 
 
-def _standardise(
-    activation: Tensor, energy: Tensor, geometry: Geometry
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From each child's activation and the mean square of its pose's entries.
-
-    Returns:
-        The scaled activations, the factor that gives the poses a mean square of 1,
-        and `count` and `log_size` of `Sizes`.
-    """
+def _sums_so_far(pose: Tensor, activation: Tensor) -> Tensors:
+    """For a causal convolution, where a step must not learn of later ones."""
     squared = ops.square(activation)
-    inverse_norm = inverse_root(_total(squared, geometry))
-    root_count = _total(activation, geometry) * inverse_norm
-    activation_factor = root_count * inverse_norm
-    mean_energy = _total(squared * energy, geometry) * ops.square(inverse_norm)
-    pose_factor = inverse_root(mean_energy)
-    factor = pose_factor * activation_factor
-    log_size = -ops.log(factor + ops.cast(factor <= 0, factor.dtype))
-    return activation * activation_factor, pose_factor, ops.square(root_count), log_size
+    terms = activation, squared, squared * _mean_square(pose)
+    return tuple(ops.cumsum(ops.sum(x, axis=-1, keepdims=True), axis=1) for x in terms)
 
 
 def _mean_square(x: Tensor) -> Tensor:
@@ -78,49 +76,52 @@ def _mean_square(x: Tensor) -> Tensor:
     return ops.sum(ops.square(x), axis=-1) / x.shape[-1]
 
 
-def measure_capsules(
-    pose: Tensor, activation: Tensor, geometry: Geometry, shares_transform: bool
-) -> tuple[Tensor, Tensor, Sizes]:
-    """For poses `[batch, *grid, types, dim]`.
+def measure(
+    pose: Tensor,
+    activation: Tensor,
+    geometry: Geometry,
+    shares_transform: bool,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor, Sizes]:
+    """For poses `[batch, *grid, types, dim]`, or `[batch, parents, children, dim]`.
 
     Returns:
-        The scaled activations, the factor that gives the poses' entries a root mean
-        square of 1, and the sizes.
+        The poses to go on with, the scaled activations, the factor that gives the
+        poses' entries a root mean square of 1, and the sizes.
     """
-    energy = _mean_square(pose)
-    activation, factor, count, log_size = _standardise(activation, energy, geometry)
-    squared_reach = count
+    holds_votes = len(pose.shape) > len(activation.shape) + 1
+    # Poses that share a transform add up before it, so their sum can be measured.
+    with_sum = holds_votes or (shares_transform and not isinstance(geometry, Window))
+    pose, total, squared, energy, *together = (
+        (pose, *_sums_so_far(pose, activation))
+        if _is_causal(geometry)
+        else _sums(pose, activation, with_sum, options)
+    )
+    inverse_norm = inverse_root(squared)
+    root_count = total * inverse_norm
+    activation_factor = root_count * inverse_norm
+    pose_factor = inverse_root(energy * ops.square(inverse_norm))
+    factor = pose_factor * activation_factor
+    log_size = -ops.log(factor + ops.cast(factor <= 0, factor.dtype))
+    activation = activation * activation_factor
+
+    squared_reach = count = ops.square(root_count)
     if isinstance(geometry, Window):
-        children = geometry.transforms(activation.shape[-1])
-        count = ops.full_like(count, children)
+        count = ops.full_like(count, geometry.transforms(activation.shape[-1]))
         # The children in a window are neighbours: neither alike nor unrelated.
         squared_reach = count**1.5 if shares_transform else count
-    elif shares_transform:
-        # The poses that share a transform add up before it, so their sum is measured.
-        poses, weights = geometry.capsules(pose, activation * factor)
-        together = _mean_square(pooled(weights, poses))
-        squared_reach = ops.maximum(count, ops.reshape(together, ops.shape(count)))
+    elif with_sum:
+        squared_reach = ops.maximum(count, together[0] * factor * factor)
     elif isinstance(geometry, Grid):
-        weighted = pose * ops.expand_dims(activation * factor, -1)
+        # The positions of each type share its transform.
+        weighted = pose * ops.expand_dims(activation * pose_factor, -1)
         sums = ops.sum(weighted, tuple(range(1, len(pose.shape) - 2)), keepdims=True)
-        squared_reach = ops.maximum(count, _total(_mean_square(sums), geometry))
+        by_type = ops.sum(_mean_square(sums), axis=-1, keepdims=True)
+        squared_reach = ops.maximum(count, by_type)
     if isinstance(geometry, Grid) and geometry.entries:
         # A coordinate is 0.5 on average, and adds up over all the children.
         squared_reach = squared_reach + ops.square(count / 2)
-    return activation, factor, Sizes(count, _root(squared_reach), log_size)
-
-
-def measure_votes(votes: Tensor, activation: Tensor) -> tuple[Tensor, Tensor, Sizes]:
-    """As `measure_capsules`, for votes `[batch, parents, children, dim]`."""
-    energy = ops.mean(_mean_square(votes), axis=1)
-    activation, factor, count, log_size = _standardise(activation, energy, Geometry())
-    sums = ops.einsum("bn,bpnd->bpd", activation * factor, votes)
-    together = ops.mean(_mean_square(sums), axis=1, keepdims=True)
-    return (
-        activation,
-        factor,
-        Sizes(count, _root(ops.maximum(count, together)), log_size),
-    )
+    return pose, activation, pose_factor, Sizes(count, _root(squared_reach), log_size)
 
 
 def for_each_row(sizes: Sizes, geometry: Geometry, leading: tuple) -> Sizes:

@@ -119,6 +119,17 @@ def _kernel_obstacle(
     return None
 
 
+def allows_kernel(options: Options, tensors: Tensors) -> bool:
+    """Whether a step around the routing may run as a kernel, for these tensors."""
+    return (
+        wanted(options.path) in ("auto", "kernel")
+        and options.jit_compile is not True
+        and keras.backend.standardize_dtype(tensors[0].dtype) == "float32"
+        and not backend.on_accelerator(tensors[0])
+        and backend.kernel_obstacle(tensors) is None
+    )
+
+
 def _portable_is_faster(algorithm: Algorithm, shape: _Shape, tensors: Tensors) -> bool:
     if backend.on_accelerator(tensors[0]):
         return True
