@@ -6,6 +6,7 @@ time, and any other runs on its own thread alone.
 """
 
 import contextlib
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -26,9 +27,11 @@ from keras_caps.backend.native.ir import (
 )
 
 MOST_THREADS = 256
-# How often a thread looks for work before it sleeps. This is about 50 microseconds,
-# which is also what waking it takes.
-_SPINS = 2500
+# How often a thread looks for work before it sleeps, which takes a millisecond or two.
+# A helper that slept between a step's passes would often wake too late to help. Each
+# time it offers its core to any other thread, on the systems that allow that.
+_SPINS = 4000
+_CAN_YIELD = hasattr(os, "sched_yield")
 
 # The shared state, in bytes. Words that different threads write lie 128 bytes apart.
 _STATE = "keras_caps_pool"
@@ -102,9 +105,8 @@ def _wait(thread: Whole, compared: Callable[[], tuple[Whole, Whole]]) -> None:
     """Waits while the first of `compared()` is less than the second."""
     spins, asleep = Counter(), _own(thread) + _ASLEEP
     with ir.as_long_as(compared):
-        if compiler.IS_X86:
-            ir.declare("declare void @llvm.x86.sse2.pause()")
-            ir.statement("call void @llvm.x86.sse2.pause()")
+        if _CAN_YIELD:
+            call("sched_yield")
         spins.set(spins.get() + 1)
         with when(_SPINS, spins.get()):
             atomic("xchg", asleep, 1)
@@ -190,6 +192,8 @@ def _runtime() -> SimpleNamespace:
     reset()
     if hasattr(os, "register_at_fork"):  # A forked process has none of the helpers.
         os.register_at_fork(after_in_child=reset)
+    if _CAN_YIELD:
+        compiler.provide_from(ctypes.CDLL(None), "sched_yield")
     with ir.module() as module:
         _define_parallel()
         _define_help()
