@@ -4,38 +4,28 @@ theme:
   highlightjs: false
 nav:
   - index.md
+  - install.md
   - Layers:
       - concepts.md
-      - routing.md
-      - equations.md
       - layers.md
-      - deep-networks.md
-      - examples.md
       - migrating.md
-      - export.md
-      - performance.md
-      - reference.md
-  - Data:
-      - datasets.md
-      - mimic3.md
-      - mimic4.md
-      - mortality.md
-      - meds.md
-      - physionet2012.md
-      - file-forms.md
-      - your-own-data.md
-      - events-and-labels.md
-      - reports.md
-  - Experiments:
-      - phenotyping.md
-      - phenotyping-results.md
-      - shapes.md
-      - images.md
-      - several-objects.md
       - tuning.md
-  - Design:
-      - departures.md
-      - architecture.md
+      - equations.md
+  - Clinical studies:
+      - your-own-data.md
+      - tables.md
+      - reports.md
+      - phenotyping.md
+      - datasets.md
+      - mimic.md
+  - images.md
+  - Evidence:
+      - results.md
+      - performance.md
+  - reference.md
+  - architecture.md
+validation:
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:

@@ -22,7 +22,7 @@ import keras_caps
 
 URL = "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/57ec275/banking_data"
 ENCODER = "hf://sentence-transformers/all-MiniLM-L6-v2"
-POOLINGS = ["average", "max", "max of logits", "attention"]
+POOLINGS = ["average", "max", "max-of-logits", "max-of-sigmoids", "attention"]
 WORDS, LONGEST, BATCH_SIZE, EPOCHS = 3000, 32, 64, 5
 # Each head's learning rate on words and on the encoder, from benchmarks/text.py.
 TUNED = {
@@ -30,7 +30,8 @@ TUNED = {
     "self": (0.003, 0.003),
     "average": (0.01, 0.03),
     "max": (0.01, 0.03),
-    "max of logits": (0.01, 0.01),
+    "max-of-logits": (0.01, 0.01),
+    "max-of-sigmoids": (0.03, 0.03),
     "attention": (0.01, 0.01),
 }
 # From texts and the number of questions in each to padded arrays.
@@ -85,8 +86,13 @@ def plain_head(pooling: str, tokens: Any, mask: Any, classes: int) -> Any:
         return dense(layers.GlobalAveragePooling1D()(tokens, mask=mask))
     if pooling == "max":
         return dense(ops.max(tokens + padding, axis=1))
-    if pooling == "max of logits":
+    if pooling == "max-of-logits":
         return ops.max(dense(tokens) + padding, axis=1)
+    if pooling == "max-of-sigmoids":  # It differs in its loss, and so in its start.
+        rare = keras.initializers.Constant(-np.log(classes))
+        return ops.max(
+            layers.Dense(classes, bias_initializer=rare)(tokens) + padding, 1
+        )
     # With attention, each class weighs the tokens in its own way.
     weights = ops.softmax(layers.Dense(classes)(tokens) + padding, axis=1)
     return ops.sum(weights * dense(tokens), axis=1)
@@ -102,9 +108,9 @@ def build(head: str, example: np.ndarray, classes: int) -> keras.Model:
         tokens = layers.SpatialDropout1D(0.3)(layers.Embedding(WORDS, 64)(inputs))
         tokens = layers.Conv1D(128, 3, padding="same", activation="relu")(tokens)
     if head in POOLINGS:
-        return keras.Model(inputs, plain_head(head, tokens, mask, classes))
+        return keras.Model(inputs, plain_head(head, tokens, mask, classes), name=head)
     capsules = keras_caps.CapsuleHead(classes, routing=head, activation=None)
-    return keras.Model(inputs, capsules(tokens, mask=mask))
+    return keras.Model(inputs, capsules(tokens, mask=mask), name=head)
 
 
 def learning_rate(head: str, pretrained: bool) -> float:
@@ -115,10 +121,11 @@ def fit(
     model: keras.Model, inputs: np.ndarray, labels: np.ndarray, epochs: int, rate: float
 ) -> None:
     steps = epochs * -(-len(inputs) // BATCH_SIZE)
-    model.compile(
-        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps)),
-        keras.losses.CategoricalCrossentropy(from_logits=True),
-    )
+    schedule = keras.optimizers.schedules.CosineDecay(rate, steps)
+    loss = keras.losses.CategoricalCrossentropy(from_logits=True)
+    if model.name == "max-of-sigmoids":
+        loss = keras.losses.BinaryCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(schedule), loss)
     model.fit(inputs, labels, BATCH_SIZE, epochs, verbose=0)
 
 

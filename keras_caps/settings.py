@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ backends = pytest.mark.parametrize("backend", ["tensorflow", "jax"])
 
 
 @backends
+@pytest.mark.integration
 def test_two_devices_give_the_weights_and_steps_of_one(backend):
     run(backend, "tests.two_devices")
 

@@ -39,6 +39,7 @@ def test_quickstart(run):
     assert run("quickstart")["Test accuracy"] > 95
 
 
+@pytest.mark.integration
 def test_tune(run, tmp_path):
     scores = run("tune", "--max-trials", 2, "--epochs", 2, "--out", tmp_path)
     assert scores["Test accuracy"] > 50
@@ -52,6 +53,7 @@ def write_questions(folder):
     table[:60].to_csv(folder / "test.csv", index=False)
 
 
+@pytest.mark.integration
 def test_text_classification(run, tmp_path):
     write_questions(tmp_path)
     scores = run("text_classification", "--data", tmp_path)
@@ -86,6 +88,7 @@ def write_ratings(folder):
     table.assign(timestamp=range(len(table))).to_csv(folder / "ratings.csv")
 
 
+@pytest.mark.integration
 def test_recommendation(run, tmp_path):
     write_ratings(tmp_path)
     scores = run("recommendation", "--data", tmp_path)
@@ -123,6 +126,7 @@ def test_the_data_is_downloaded_or_the_failure_is_explained(tmp_path, monkeypatc
     assert len(recommendation.load(None)) == 3600
 
 
+@pytest.mark.integration
 def test_segmentation(run, monkeypatch):
     monkeypatch.setattr(experiments, "load_shapes", lambda limit: shape_splits(limit))
     assert list(run("segmentation", "--limit", 16, "--epochs", 1)) == [
@@ -145,12 +149,14 @@ def test_segmentation_learns(run, monkeypatch):
         ("several_objects", "Both objects right"),
     ],
 )
+@pytest.mark.integration
 def test_the_examples_on_images_learn(name, title, run, monkeypatch):
     splits = stroke_splits()
     monkeypatch.setattr(experiments, "load_images", lambda *_, limit: splits)
     assert run(name)[title] > 80
 
 
+@pytest.mark.integration
 def test_shapes(run, monkeypatch):
     monkeypatch.setattr(experiments, "load_shapes", lambda limit: shape_splits(limit))
     assert run("shapes", "--limit", 1600)["Test AMI"] > 0.2
@@ -196,6 +202,7 @@ def test_the_phenotyping_example_writes_out_the_capsules(run, monkeypatch):
 
 
 @pytest.mark.usefixtures("few_trees", "untraced")
+@pytest.mark.integration
 def test_a_head_of_ones_own_is_trained_in_every_fold(tmp_path):
     def head(features, routing, *, sizes, **_):
         made.append(keras.layers.Dense(sizes["label_capsules"], name="mine"))

@@ -117,6 +117,7 @@ def new_modules(setup, code):
     return set(output.splitlines()[-1].split()) - set(sys.stdlib_module_names)
 
 
+@pytest.mark.integration
 def test_importing_the_library_adds_nothing_to_keras_and_numpy():
     assert new_modules("import keras, numpy", "import keras_caps") == {"keras_caps"}
 

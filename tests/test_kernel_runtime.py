@@ -38,6 +38,7 @@ def run(cache, *words):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
+@pytest.mark.integration
 def test_a_second_process_compiles_nothing_and_a_forked_one_works(tmp_path):
     first, second = run(tmp_path, "fork"), run(tmp_path)
     assert first["path"] == "kernel" and first["digest"] == second["digest"]
@@ -46,6 +47,7 @@ def test_a_second_process_compiles_nothing_and_a_forked_one_works(tmp_path):
 
 @pytest.mark.parametrize("trouble", ["no-llvmlite", "broken-llvmlite", "moved-names"])
 @pytest.mark.sampled("broken-llvmlite", "moved-names")
+@pytest.mark.integration
 def test_where_no_kernel_can_be_set_up_the_portable_path_runs(trouble, tmp_path):
     assert run(tmp_path, trouble)["path"] == "portable"
 

@@ -24,6 +24,7 @@ from tests.test_stored_runs import STORED
 from tests.toy_stays import SMALL, toy_cohort
 
 
+@pytest.mark.integration
 def test_one_line_adds_a_routing_and_disturbs_nothing_stored(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.new_routing", tmp_path],

@@ -220,6 +220,7 @@ def test_a_finished_folder_is_not_replaced(job, tmp_path):
 @each_job
 @pytest.mark.sampled("prediction_time", "images")
 @pytest.mark.usefixtures("without_workers", "few_trees")
+@pytest.mark.integration
 def test_an_interrupted_job_ends_as_it_did_in_the_release(job, tmp_path):
     out = copy_of(job, "interrupted", tmp_path)
     job(out, tmp_path)
@@ -228,6 +229,7 @@ def test_an_interrupted_job_ends_as_it_did_in_the_release(job, tmp_path):
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.integration
 def test_a_users_head_resumes_with_the_layers_of_the_release(tmp_path):
     def head(features, routing, *, primary, sizes, **_):
         capsules = keras_caps.PrimaryCapsule(*primary)(features)

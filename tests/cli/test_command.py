@@ -85,6 +85,7 @@ def test_a_bad_settings_file_is_explained(tmp_path, capsys, content, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_ctrl_c_ends_a_run_cleanly_and_the_output_has_no_noise(tmp_path):
     data, out = write_idx(tmp_path / "idx"), tmp_path / "out"
     words = ["--data", data, "--out", out, "--network", "plain", "--epochs", "9999"]

@@ -190,6 +190,7 @@ def test_another_site_may_lack_a_label_and_have_a_new_category(model, away, tmp_
 
 
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_a_model_of_version_0_1_is_evaluated_and_explained(tmp_path):
     old = keras.saving.load_model(STORED / "finished/model.keras")
     events, labels = toy_tables(80)
@@ -206,6 +207,7 @@ def test_a_model_of_version_0_1_is_evaluated_and_explained(tmp_path):
 
 @pytest.mark.parametrize("name", TITLES)
 @pytest.mark.sampled("trees")
+@pytest.mark.integration
 def test_each_compared_model_is_saved_and_works_in_every_job(name, run, tmp_path):
     events, labels = planted_tables(800)
     table = pd.read_csv(run / "private/predictions.csv", index_col="id")
@@ -230,6 +232,7 @@ def test_each_compared_model_is_saved_and_works_in_every_job(name, run, tmp_path
     assert pd.read_csv(out / "y/variables.csv")["variable"][0] == "lactate"
 
 
+@pytest.mark.integration
 def test_the_average_is_handed_over_unless_the_network_is_asked_for(tmp_path, capsys):
     events, labels = planted_tables(200)
     labels = labels[["id", "death"]].assign(SAPS=np.arange(200) % 7)
@@ -256,6 +259,7 @@ def test_the_average_is_handed_over_unless_the_network_is_asked_for(tmp_path, ca
         )
 
 
+@pytest.mark.integration
 def test_only_the_test_split_is_evaluated_at_the_models_own_threshold(tmp_path, capsys):
     events, labels = planted_tables(400)
     labels = labels[["id", "death"]].assign(split=np.resize(SPLITS, 400))
@@ -425,6 +429,7 @@ def test_cross_validation_scores_every_stay_once_and_resumes(tmp_path, monkeypat
     assert auroc == pytest.approx(metrics["folds"][0]["labels"]["death"]["auroc"])
 
 
+@pytest.mark.integration
 def test_a_search_of_a_number_goes_by_its_rank_correlation():
     events, labels = planted_tables(200)
     cohort = Cohort.from_table(events, labels[["id", "days"]])

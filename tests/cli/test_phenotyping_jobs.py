@@ -68,6 +68,7 @@ def test_default_run_is_well_above_the_label_frequencies(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The benchmark's rules leave out")
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_small_study_of_simulated_stays_and_its_model_on_new_ones(tmp_path, capsys):
     study = ["--stays=120", "--seeds=1", "--models", "spectral", "conv", "logistic"]
     study += ["--sweep-rates=0.01", "--sweep-epochs=1", "--resamples=50"]
@@ -94,6 +95,7 @@ def test_small_study_of_simulated_stays_and_its_model_on_new_ones(tmp_path, caps
 @pytest.mark.parametrize(
     "model", ["spectral", pytest.param("em", marks=pytest.mark.slow)]
 )
+@pytest.mark.integration
 def test_example_trains_on_the_demo_for_another_process_to_load(
     shared, tmp_path, model
 ):

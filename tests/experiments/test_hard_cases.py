@@ -44,6 +44,7 @@ def study(cohort, tmp_path_factory):
     return folder, made
 
 
+@pytest.mark.integration
 def test_no_combination_is_trained_or_validated_on(cohort, study):
     seen = study[1]["combinations-conv-seed1"][0]
     for split in "train", "validation":

@@ -120,6 +120,7 @@ def test_the_temperature_study_gives_each_run_its_schedule(tmp_path, monkeypatch
     }
 
 
+@pytest.mark.integration
 def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
     tmp_path, monkeypatch
 ):
@@ -145,6 +146,7 @@ def test_an_interrupted_grouping_run_ends_as_an_uninterrupted_one(
 
 
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
     study = ShapesStudy(shape_splits(32), tmp_path, {"epochs": 1})
     table = study.table([1], ["dynamic"])
@@ -159,6 +161,7 @@ def test_the_shapes_study_repeats_no_finished_run(tmp_path, monkeypatch):
     "network, side",
     [("small", 12), ("plain", 12), ("capsnet", 18), ("matrix", 14)],
 )
+@pytest.mark.integration
 def test_each_classifier_trains_and_reloads(network, side, tmp_path):
     splits = bar_splits(side)
     options = {} if network == "plain" else {"iterations": 1}

@@ -68,6 +68,7 @@ def test_label_without_a_positive_is_undefined_and_left_out(result):
     assert result.metrics["data"]["simulated"]
 
 
+@pytest.mark.integration
 def test_killed_run_resumes_to_the_same_model(cohort, result, tmp_path, monkeypatch):
     def kill(*_):
         raise KeyboardInterrupt

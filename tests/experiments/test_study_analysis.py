@@ -65,6 +65,7 @@ def study(cohort, tmp_path_factory):
     return folder, made
 
 
+@pytest.mark.integration
 def test_each_verdict_follows_its_evidence(study):
     assert list(pd.read_csv(study[0] / "verdicts.csv")["verdict"]) == [
         "held",  # converges faster
@@ -160,6 +161,7 @@ def test_a_number_is_refused_before_any_run(tmp_path):
         study_phenotyping(Cohort.from_table(*planted_tables(120)), tmp_path)
 
 
+@pytest.mark.integration
 def test_study_resumes_run_by_run_and_outlives_a_diverged_run(tmp_path, monkeypatch):
     cohort, started = toy_cohort(), []
 

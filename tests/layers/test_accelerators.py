@@ -65,6 +65,7 @@ def test_a_card_without_tensorfloat_32_has_no_float64(monkeypatch):
 
 @on("tensorflow")
 @pytest.mark.parametrize("name", ["spectral", "dynamic"])
+@pytest.mark.integration
 def test_an_export_is_the_same_on_a_machine_with_a_gpu(name, monkeypatch, tmp_path):
     interpreter = pytest.importorskip("ai_edge_litert.interpreter").Interpreter
     model = keras.Sequential([keras.Input(POSES.shape[1:]), cases.ROUTINGS[name]()])

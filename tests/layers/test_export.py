@@ -66,6 +66,7 @@ def cases_and_forms():
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name, form", list(cases_and_forms()))
+@pytest.mark.integration
 def test_export(name, form, tmp_path):
     file_name, run, packages = RUNTIMES[form]
     for package in packages:
@@ -98,6 +99,7 @@ TOKENS = np.int32([[7, 3, 9, 0, 0], [1, 2, 3, 4, 5]])
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
 @pytest.mark.sampled("spectral", "em", "dynamic", "interest", "self")
+@pytest.mark.integration
 def test_a_masked_model_of_any_length_runs_on_built_in_ops(name, tmp_path):
     model, path = masked_model(name), str(tmp_path / "model.tflite")
     expected = model(TOKENS)
@@ -129,6 +131,7 @@ def test_an_example_with_every_child_masked_gives_the_models_outputs(
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="models export from TensorFlow")
 @pytest.mark.parametrize("name", kc.layers.ROUTINGS)
 @pytest.mark.sampled("spectral", "dynamic", "self-attention")
+@pytest.mark.integration
 def test_quantised_weights_are_close_and_quantised_activations_refused(name, tmp_path):
     import tensorflow as tf
 

@@ -74,6 +74,7 @@ def assert_penalty(gradient, expected):
 @on("tensorflow")
 @every_routing
 @pytest.mark.sampled("dynamic")
+@pytest.mark.integration
 def test_functions_traced_before_a_save_run_without_the_library(name, tmp_path):
     import tensorflow as tf
 

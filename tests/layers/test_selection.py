@@ -300,6 +300,7 @@ def test_a_new_algorithm_needs_only_its_reference(own_transform):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="once is enough")
+@pytest.mark.integration
 def test_another_backend_is_told_which_there_are():
     script = (
         "import os; os.environ['KERAS_BACKEND'] = 'numpy'\n"

@@ -67,6 +67,7 @@ def make_tuner(kind, hypermodel, folder, **options):
 )
 @pytest.mark.sampled("shapes-BayesianOptimization-options1")
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_a_stock_tuner_searches_a_narrowed_space(task, kind, options, tmp_path):
     hypermodel = TASKS[task]()
     tuner = make_tuner(kind, hypermodel, tmp_path, **options)

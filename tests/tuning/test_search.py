@@ -36,6 +36,7 @@ def on_each_tick(monkeypatch, action):
     monkeypatch.setattr(processes._Team, "tend", tend_and_act)
 
 
+@pytest.mark.integration
 def test_a_killed_search_resumes_and_a_trial_killed_twice_is_failed(
     tmp_path, monkeypatch
 ):
@@ -92,6 +93,7 @@ def test_a_chief_and_two_workers_and_then_the_winners_settings(tmp_path, monkeyp
 
 @pytest.mark.parametrize("import_path", [[], [""]], ids=["command", "notebook"])
 @pytest.mark.sampled("notebook")
+@pytest.mark.integration
 def test_a_worker_runs_no_file_of_the_current_folder(
     import_path, tmp_path, monkeypatch
 ):

@@ -39,6 +39,7 @@ def annealed(**fixed):
 
 
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_executions_differ_and_callbacks_and_an_own_objective_work(tmp_path):
     keras.config.set_dtype_policy("mixed_bfloat16")
     try:
@@ -61,6 +62,7 @@ def test_executions_differ_and_callbacks_and_an_own_objective_work(tmp_path):
 
 
 @pytest.mark.usefixtures("untraced")
+@pytest.mark.integration
 def test_a_promoted_trial_goes_on_from_its_earlier_epochs(tmp_path):
     hypermodel, watcher = annealed(epochs=2), Watcher()
     tuner = keras_tuner.Hyperband(
