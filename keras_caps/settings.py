@@ -390,7 +390,7 @@ OBJECTS = Task(
                 "a routing, or from max on a head without capsules"),
         Setting("sharpness", 2.5, POSITIVE, "the head's eta, or what stands for it",
                 by={"spectral": 6.0, "em": 1.0, "dynamic": 0.4, "evidence": 1.0,
-                    "vote": 1.0, "window": 1.0}),
+                    "vote": 1.0, "window": 0.4}),
         Setting("most_objects", 6, COUNT, "the most classes found in one image"),
     ],
     [

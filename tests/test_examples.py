@@ -1,5 +1,6 @@
 """Every example, at a tiny size."""
 
+import functools
 import re
 import runpy
 import shutil
@@ -112,7 +113,8 @@ def test_a_hit_ignores_the_history_and_loses_a_tie():
 
 def test_the_data_is_downloaded_or_the_failure_is_explained(tmp_path, monkeypatch):
     (served := tmp_path / "ml-latest-small").mkdir()
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    get_file = functools.partial(keras.utils.get_file, cache_dir=str(tmp_path))
+    monkeypatch.setattr(keras.utils, "get_file", get_file)
     monkeypatch.setattr(text_classification, "URL", served.as_uri())
     monkeypatch.setattr(recommendation, "URL", f"{served.as_uri()}.zip")
     with pytest.raises(SystemExit, match="(?s)Could not read test.csv.*Give --data"):

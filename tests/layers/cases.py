@@ -116,8 +116,12 @@ class Case:
         """The first call fills the dict `constants`, and later ones keep to it."""
         variables = layer.trainable_weights
         weights = weights or [keras.ops.convert_to_numpy(v) for v in variables]
-        values = {id(v): np.float64(w) for v, w in zip(variables, weights, strict=True)}
-        values |= {id(v): np.float64(v.numpy()) for v in layer.non_trainable_weights}
+        values = {
+            id(v): np.asarray(w, float) for v, w in zip(variables, weights, strict=True)
+        }
+        values |= {
+            id(v): np.asarray(v.numpy(), float) for v in layer.non_trainable_weights
+        }
         constants, count = {} if constants is None else constants, itertools.count()
 
         def read(variable):

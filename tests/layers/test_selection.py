@@ -32,12 +32,19 @@ def kernel_calls():
     return since
 
 
+def skip_where_xla_calls_no_kernel(jit_compile):
+    if jit_compile and BACKEND == "tensorflow":
+        reason = "before TensorFlow 2.22, XLA takes the portable path"
+        pytest.importorskip("tensorflow", minversion="2.22", reason=reason)
+
+
 @pytest.mark.parametrize("jit_compile", ["auto", True][: 1 + (BACKEND == "tensorflow")])
 @pytest.mark.parametrize("name", ["spectral", "class-em", "conv1d-dynamic"])
 @pytest.mark.sampled(
     "spectral-auto", *["conv1d-dynamic-True"] * (BACKEND == "tensorflow")
 )
 def test_fit_and_predict_run_the_kernels(name, jit_compile, kernel_calls):
+    skip_where_xla_calls_no_kernel(jit_compile)
     model, layer = CASES[name].model()
     inputs = CASES[name].inputs(8)
     options = {
@@ -59,6 +66,7 @@ def test_fit_and_predict_run_the_kernels(name, jit_compile, kernel_calls):
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch runs op by op from Python")
 @pytest.mark.parametrize("jit_compile", [True, False][: 1 + (BACKEND == "tensorflow")])
 def test_a_traced_step_runs_its_kernels_with_no_python(jit_compile, kernel_calls):
+    skip_where_xla_calls_no_kernel(jit_compile)
     layer, poses = cases.em(), ops.array(INPUTS[0])
     layer.build(poses.shape)
 
@@ -163,11 +171,14 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
 
     own, shared = traced(cases.dynamic()), traced(cases.dynamic(share_transform=True))
     pose, activation = INPUTS
-    for wrong in (pose, activation[:, :1]), (pose[:, :5], activation[:, :5]):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="Expected as many"):
-            own(*wrong)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Incompatible shapes"):
-        own(pose, activation[:, :5])
+    published = traced(cases.dynamic(as_published=True))
+    for step, children, activations, message in [
+        (own, 5, 5, "Expected as many"),
+        (published, 12, 5, "Expected as many"),
+        (own, 12, 1, "Input to reshape"),  # The scaling is the first to notice.
+    ]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            step(pose[:, :children], activation[:, :activations])
     for step, part in (own, np.s_[:0]), (shared, np.s_[:, :0]):
         scores, gradients = step(pose[part], activation[part])
         assert scores.shape == (len(pose[part]), 3)
