@@ -38,6 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", nargs="+", type=int, default=[700, 701, 702])
+    parser.add_argument("--models", nargs="+", default=list(example.TUNED))
     flags = parser.parse_args()
 
     ratings = example.load(flags.folder)
@@ -56,23 +57,24 @@ def main() -> None:
         return example.hits(network.predict(data[1][0], 1024, verbose=0), data[1])
 
     found = {}
-    for model in example.TUNED:
-        tried = {x: round(100 * hits(model, x, 0, *tuning).mean(), 2) for x in TRIALS}
+    for model in flags.models:
+        tried = {x: float(100 * hits(model, x, 0, *tuning).mean()) for x in TRIALS}
         best, started = max(tried, key=tried.__getitem__), time.process_time()
         found[model] = np.array(
             [hits(model, best, s, train, test) for s in flags.seeds]
         )
         seconds = (time.process_time() - started) / len(flags.seeds)
         by_seed = np.round(100 * found[model].mean(axis=1), 1)
-        print(f"{model}: {tried}, by seed {by_seed}, {seconds:.0f} CPU s", flush=True)
+        print(f"{model}, on validation: {np.round([*tried.values()], 2)}; best {best}")
+        print(f"{model}, by seed: {by_seed}, in {seconds:.0f} CPU s each", flush=True)
     scores = example.popularity(train, film_count, len(users))
     found["most popular"] = example.hits(scores, test)[None]
 
     print(f"{len(users):,} ratings of {len(set(users))} users; {film_count - 1} films")
     for model, own in found.items():
-        leads = found["MIND"].mean(axis=0) - own.mean(axis=0)
+        leads = found[flags.models[0]].mean(axis=0) - own.mean(axis=0)
         lead = f"{100 * leads.mean():.1f} {lead_interval(leads, users)}"
-        print(f"{model}: recall {own.mean():.1%}; MIND leads by {lead}")
+        print(f"{model}: recall {own.mean():.1%}; {flags.models[0]} leads by {lead}")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,9 @@ HISTORY, TOP, DIM, INTERESTS, BATCH_SIZE, EPOCHS = 20, 20, 64, 4, 256, 4
 # Each model's learning rate and length of interests, from benchmarks/recommendation.py.
 TUNED: dict[str, tuple[float, float | None]] = {
     "MIND": (0.01, 4),
-    "average": (0.01, 4),
+    "average": (0.02, None),
     "average by recency": (0.01, 4),
-    "GRU": (0.01, 4),
+    "GRU": (0.02, None),
     "attention": (0.01, 4),
 }
 Examples = tuple[np.ndarray, np.ndarray]  # histories, and the film that came next
@@ -82,11 +82,11 @@ def interests(model: str, films: Any, history: Any) -> Any:
         return layers.GRU(DIM)(films, mask=is_film)[:, None]
     weights = Recency()(history)
     if model == "MIND":
-        # Each film is a child capsule, whose activation says how recent it is.
-        routing = keras_caps.InterestRouting(
-            INTERESTS, DIM, share_transform=True, tie_parents=True
-        )
-        return keras_caps.CapsulePose(weighted=True)(routing((films, weights)))
+        # Each film is a child capsule, whose activation says how recent it is. Its
+        # embedding is its vote: with so few ratings, a learned transform does harm.
+        routing = keras_caps.InterestRouting(INTERESTS, DIM, tie_parents=True)
+        votes = ops.expand_dims(films, 1)  # One vote serves all the interests.
+        return keras_caps.CapsulePose(weighted=True)(routing((votes, weights)))
     logits = ops.log(weights + 1e-12)[..., None]
     if model == "attention":
         logits += layers.Dense(INTERESTS)(layers.Dense(DIM, "tanh")(films))

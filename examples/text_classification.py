@@ -27,11 +27,11 @@ WORDS, LONGEST, BATCH_SIZE, EPOCHS = 3000, 32, 64, 5
 # Each head's learning rate on words and on the encoder, from benchmarks/text.py.
 TUNED = {
     "spectral": (0.01, 0.01),
-    "self": (0.003, 0.003),
-    "average": (0.01, 0.03),
+    "self": (0.01, 0.003),
+    "average": (0.03, 0.03),
     "max": (0.01, 0.03),
     "max-of-logits": (0.01, 0.01),
-    "max-of-sigmoids": (0.03, 0.03),
+    "max-of-sigmoids": (0.01, 0.03),
     "attention": (0.01, 0.01),
 }
 # From texts and the number of questions in each to padded arrays.
