@@ -26,11 +26,11 @@ POOLINGS = ["average", "max", "max-of-logits", "max-of-sigmoids", "attention"]
 WORDS, LONGEST, BATCH_SIZE, EPOCHS = 3000, 32, 64, 5
 # Each head's learning rate on words and on the encoder, from benchmarks/text.py.
 TUNED = {
-    "spectral": (0.01, 0.01),
+    "spectral": (0.01, 0.003),
     "self": (0.01, 0.003),
     "average": (0.03, 0.03),
     "max": (0.01, 0.03),
-    "max-of-logits": (0.01, 0.01),
+    "max-of-logits": (0.01, 0.03),
     "max-of-sigmoids": (0.01, 0.03),
     "attention": (0.01, 0.01),
 }

@@ -88,7 +88,8 @@ def tasks(cases: list[str], batches: list[int]) -> list[Row]:
         with mock.patch.object(passes, "passes", wraps=passes.passes) as made:
             case.ours(*case.tensors)
         shapes = made.call_args.args[2]
-        routing = passes.passes(*made.call_args.args)[0].routing
+        forward: Any = passes.passes(*made.call_args.args)[0]
+        routing = forward.routing
         layout = routing.layout(routing.rows(shapes))
         sweep, tiles = layout.sweep_blocks(), layout.tiles_in_wave
         blocks, sets, _ = layout.weight_blocks(shapes[2][0] if shapes[2:] else 1)

@@ -55,11 +55,11 @@ class SlidingWindow(Finder):
         if not training:
             return self.examine(images).scores
         _, *sizes, _ = ops.shape(images)
-        firsts = [
+        top, left = (
             ops.reshape((size - side) // 2, (1,))
             for size, side in zip(sizes, self._sides, strict=True)
-        ]
-        return self._classify(images, *firsts, training=True)[:, 0, 0]
+        )
+        return self._classify(images, top, left, training=True)[:, 0, 0]
 
     def examine(self, images: Tensor) -> Findings:
         batch, *sizes, _ = ops.shape(images)

@@ -91,7 +91,7 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
         resumed = resumed_settings(flags.out, overwrite=flags.overwrite)
         cohort = cohort.with_reading(resumed.get("reading", cohort.reading))
         name = f"{cohort.name} ({cohort.fingerprint()})"
-        return tuning.PhenotypingHyperModel(cohort, **fixed, **preset(flags)), name
+        return tuning.PhenotypingHyperModel(cohort, **fixed | preset(flags)), name
     if flags.task == "shapes":
         splits, kind = load_shapes(flags.limit), tuning.GroupingHyperModel
     else:
