@@ -115,9 +115,9 @@ def fit(network: keras.Model, data: Examples, epochs: int, rate: float) -> None:
 
 
 def hits(scores: np.ndarray, data: Examples) -> np.ndarray:
-    """Whether each next film is near the top. A tie counts against it."""
+    """Whether each next film is near the top. A tie or NaN counts against it."""
     histories, next_films = data
-    is_ahead = scores >= scores[np.arange(len(scores)), next_films][:, None]
+    is_ahead = ~(scores < scores[np.arange(len(scores)), next_films][:, None])
     # Nobody rates a film twice, so the history's films are not recommended.
     np.put_along_axis(is_ahead, histories, False, axis=1)
     return is_ahead.sum(axis=1) <= TOP

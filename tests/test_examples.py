@@ -109,6 +109,7 @@ def test_a_hit_ignores_the_history_and_loses_a_tie():
     scores[2, :22] = 0
     data = np.array([[0, 0], [0, 1], [0, 0]]), np.array([21, 21, 1])
     assert recommendation.hits(scores, data).tolist() == [False, True, False]
+    assert not recommendation.hits(scores * np.nan, data).any()
 
 
 def test_the_data_is_downloaded_or_the_failure_is_explained(tmp_path, monkeypatch):

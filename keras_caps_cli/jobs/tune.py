@@ -82,16 +82,18 @@ def make_hypermodel(flags: argparse.Namespace) -> tuple[Any, str]:
                 f"--{name.replace('_', '-')} is not for --task {flags.task}."
             )
 
-    fixed = {"epochs": flags.epochs or EPOCHS[flags.task], "seed": flags.seed}
+    fixed: dict[str, Any] = {"epochs": flags.epochs or EPOCHS[flags.task]}
+    fixed["seed"] = flags.seed
     fixed["routings"] = getattr(flags, "routings", None)
     if flags.task == "phenotyping":
         flags.dataset = flags.dataset or "mimic3"
+        fixed |= preset(flags)
         cohort = load_cohort(flags)
         # The data's name holds its digest, which depends on how the search read it.
         resumed = resumed_settings(flags.out, overwrite=flags.overwrite)
         cohort = cohort.with_reading(resumed.get("reading", cohort.reading))
         name = f"{cohort.name} ({cohort.fingerprint()})"
-        return tuning.PhenotypingHyperModel(cohort, **fixed | preset(flags)), name
+        return tuning.PhenotypingHyperModel(cohort, **fixed), name
     if flags.task == "shapes":
         splits, kind = load_shapes(flags.limit), tuning.GroupingHyperModel
     else:
