@@ -91,7 +91,7 @@ def test_ctrl_c_ends_a_run_cleanly_and_the_output_has_no_noise(tmp_path):
     words = ["--data", data, "--out", out, "--network", "plain", "--epochs", "9999"]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
     with subprocess.Popen(
-        [sys.executable, EXAMPLES / "image_classification.py", *words],
+        [sys.executable, "-m", "keras_caps_cli", "image-classification", *words],
         stderr=subprocess.PIPE,
         text=True,
         env=environment,
