@@ -14,7 +14,7 @@ from keras_caps.ops import Children, checks
 from keras_caps.ops.routings.agglomerative import Agglomerative
 
 # The votes and the temperature are both multiplied by this, which changes no coupling.
-# The algorithm's `|s| / (1 + max |s|)` is then all but `|s|`, and cannot saturate.
+# The algorithm's `|s| / (1 + max |s|)` then stays far enough from 1 to be undone.
 _SHRINK = 2.0**-14
 
 
@@ -102,7 +102,9 @@ class AgglomerativeRouting(IterativeRouting):
         return _SHRINK
 
     def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
-        length = measure / _SHRINK
+        # Without `initial`, PyTorch refuses an empty batch.
+        largest = ops.max(measure, -1, keepdims=True, initial=0.0)
+        length = measure / (_SHRINK * (1 - largest))
         # As in the paper, a sum is compared with the other parents' sums and with a
         # constant: here the length that it would have by chance.
         usual = sizes.reach / self.num_capsules + ops.mean(length, -1, keepdims=True)

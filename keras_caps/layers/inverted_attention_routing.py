@@ -1,6 +1,7 @@
 import math
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
@@ -82,7 +83,9 @@ class InvertedAttentionRouting(IterativeRouting):
             for name, start in (("gamma", "ones"), ("beta", "zeros"))
         )
         if self.use_head:
-            start = normal(1 / dim)
+            # All parents share the head, so a random one would push alike poses to one
+            # extreme together. By default, each parent's own readout starts them apart.
+            start = normal(1 / dim) if self.as_published else keras.initializers.Zeros()
             self.head_kernel = self._add_matrices("head_kernel", (dim, 1), 0, start)
             self.head_bias = self._add_weight_of("bias", "head_bias", (1,))
 

@@ -78,6 +78,24 @@ def test_coordinates_saturate_nothing(name):
     assert_in_range(layer(normal(3, 12, 12, 4, 8))[1])
 
 
+def test_the_head_that_parents_share_starts_them_at_no_extreme():
+    # With coordinates, all the parents' poses start alike.
+    for _ in range(20):
+        routing = kc.InvertedAttentionRouting(10, 8)
+        layer = kc.ClassCapsule(routing, coordinate_addition=True)
+        (activation,) = arrays(layer(normal(3, 6, 6, 4, 8))[1])
+        assert 0.25 < activation.mean() < 0.75
+
+
+def test_agglomerative_routing_matches_numpy_for_thousands_of_alike_children():
+    layer = kc.AgglomerativeRouting(3, 8, share_transform=True)
+    poses = normal(1, 1, 8) + 0.1 * normal(1, 4000, 8)
+    activation = layer(poses)[1][0]
+    read = lambda weight: np.float64(weight.numpy())  # noqa: E731
+    expected = np_layers.dense(layer, read, np.float64(poses[0]), np.ones(4000))[1]
+    assert_all_close(activation, expected)
+
+
 @every_routing
 @pytest.mark.sampled("spectral", "self-attention", "agglomerative")
 def test_repeating_the_children_saturates_nothing(name):
