@@ -2,6 +2,7 @@ site_name: keras-caps
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 nav:
   - index.md
   - install.md
