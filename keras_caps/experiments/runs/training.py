@@ -105,6 +105,9 @@ def fit(
             model.fit(
                 _without_autotuning(data), shuffle=False, verbose=0, callbacks=[watcher]
             )
+        # On JAX, the weights now share their arrays with the optimiser's averages.
+        # `predict` frees the arrays that it is given, so the weights get copies.
+        _assign(model.variables, [_value(variable) for variable in model.variables])
         # The path is read once. Later epochs reuse the traced step, so by then the
         # layers report the path of validation.
         if not path and (path := _path_taken(model)) and verbose:
