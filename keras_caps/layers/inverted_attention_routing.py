@@ -1,7 +1,6 @@
 import math
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
@@ -83,9 +82,9 @@ class InvertedAttentionRouting(IterativeRouting):
             for name, start in (("gamma", "ones"), ("beta", "zeros"))
         )
         if self.use_head:
-            # All parents share the head, so a random one would push alike poses to one
+            # All parents share the head, so a large one would push alike poses to one
             # extreme together. By default, each parent's own readout starts them apart.
-            start = normal(1 / dim) if self.as_published else keras.initializers.Zeros()
+            start = normal((1 if self.as_published else 0.01) / dim)
             self.head_kernel = self._add_matrices("head_kernel", (dim, 1), 0, start)
             self.head_bias = self._add_weight_of("bias", "head_bias", (1,))
 
