@@ -35,7 +35,9 @@ def capsule_u_net(features: Any) -> Any:
     both = keras_caps.ConcatenateCapsules()(
         [fine, keras_caps.UpsampleCapsules()(coarse)]
     )
-    poses = keras_caps.CapsulePose(weighted=True)(convolve(both, 2, 1))
+    # The plain network normalises what its Dense layer reads, so this one does too.
+    last = keras_caps.CapsuleNormalization()(convolve(both, 2, 1))
+    poses = keras_caps.CapsulePose(weighted=True)(last)
     return layers.Reshape((28, 28, 16))(poses)
 
 
