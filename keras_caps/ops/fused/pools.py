@@ -8,11 +8,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from keras_caps.backend.native.ir import Whole, loop
+from keras_caps.backend.native.ir import Whole, loop, when
 from keras_caps.ops.fused import blocks
 from keras_caps.ops.fused.bundle import Bundle
 from keras_caps.ops.fused.lanes import Array, Lanes, Variable
 from keras_caps.ops.fused.layout import Sizes
+from keras_caps.ops.fused.one_vector import matrix_times_one, one_times_matrix
 from keras_caps.ops.fused.tile import Tile
 from keras_caps.ops.fused.transforms import add_outer, by_lane, times
 from keras_caps.ops.fused.wave import Wave
@@ -79,20 +80,24 @@ class FoldedPool(MadePool):
         return kernel.shaped(self.sizes.parents, self.sizes.dim).across(parent)
 
     def fold(self, tile: Tile, vectors: Array, out: Array) -> None:
+        shape = self.sizes.width, self.sizes.dim
         for p in loop(self.sizes.parents):
-            matrix, put = (
-                self._matrix(tile.call.by_child[0], p),
-                blocks.writing_to(out[p]),
-            )
-            times(vectors[p], matrix.flipped(), self.sizes.dim, self.sizes.width, put)
+            matrix = self._matrix(tile.call.by_child[0], p)
+            put = blocks.writing_to(out[p])
+            with when(1, tile.call.layout.rows_in_tile):
+                times(vectors[p], matrix.flipped(), *shape[::-1], put)
+            with when(tile.call.layout.rows_in_tile, 2):
+                matrix_times_one(matrix, vectors[p], *shape, put)
 
     def unfold(self, tile: Tile, vectors: Array, sums: Array) -> None:
+        shape = self.sizes.width, self.sizes.dim
         for p in loop(self.sizes.parents):
-            matrix, put = (
-                self._matrix(tile.call.by_child[0], p),
-                blocks.adding_to(sums[p]),
-            )
-            times(vectors[p], matrix, self.sizes.width, self.sizes.dim, put)
+            matrix = self._matrix(tile.call.by_child[0], p)
+            put = blocks.adding_to(sums[p])
+            with when(1, tile.call.layout.rows_in_tile):
+                times(vectors[p], matrix, *shape, put)
+            with when(tile.call.layout.rows_in_tile, 2):
+                one_times_matrix(vectors[p], matrix, *shape, put)
 
     # A product takes a whole grain of steps, so it may run past the end of a bundle.
     # What it makes there is never read.

@@ -1,6 +1,6 @@
 """The rows that run side by side in the lanes of a vector."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras_caps.backend.native.compiler import WIDTH
@@ -68,13 +68,20 @@ class Tile:
         for block in loop(self.call.blocks):
             yield self.block_sums(block)
 
-    def add_slices(self, array: Array, size: Whole) -> None:
-        """Gives each lane the sum over all slices of its row, in place."""
-        flat = array.shaped()
+    def _add_slices(self, totals: Sequence[Variable]) -> None:
+        """Gives each lane the sum over all slices of its row."""
         for distance in (WIDTH >> shift for shift in range(1, WIDTH.bit_length())):
             with when(self.call.layout.rows_in_tile, distance + 1):
-                for i in loop(size):
-                    flat[i] += lanes.swapped(flat[i], distance)
+                for total in totals:
+                    total += lanes.swapped(total, distance)
+
+    def add_slices(self, array: Array, size: int) -> None:
+        """The same for `size` vectors, in place."""
+        flat = array.shaped()
+        with when(self.call.layout.rows_in_tile, WIDTH):
+            for i in loop(size):
+                self._add_slices([total := Variable(flat[i])])
+                flat[i] = total
 
     def add_up(self, pick: Callable[[Any], Array], size: int, out: Array) -> None:
         """Totals `pick(sums)`, which has `size` vectors, over the blocks and slices."""
@@ -87,6 +94,6 @@ class Tile:
             for block in loop(self.call.blocks):
                 for total, i in zip(totals, run, strict=True):
                     total += first[block, i]
+            self._add_slices(totals)
             for total, i in zip(totals, run, strict=True):
                 flat[i] = total
-        self.add_slices(out, size)
