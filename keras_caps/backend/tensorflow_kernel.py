@@ -49,10 +49,12 @@ def _xla_module(kernel: Program, output_ranks: tuple[int, ...]) -> str:
                 " : (tensor<i32>) -> tensor<1xi32>",
             ]
         sizes = ", ".join(f"%size{i}_{axis}" for axis in range(rank))
-        lines.append(
-            f"%shape{i} = stablehlo.concatenate {sizes}, dim = 0"
-            f" : ({', '.join(['tensor<1xi32>'] * rank)}) -> {shape}"
+        joined = (
+            f"concatenate {sizes}, dim = 0 : ({', '.join(['tensor<1xi32>'] * rank)}) ->"
+            if rank
+            else "constant dense<> :"
         )
+        lines.append(f"%shape{i} = stablehlo.{joined} {shape}")
     count, operands = len(output_ranks), inputs | shapes
     results = ", ".join(map(tensor, output_ranks, kernel.output_dtypes))
     parameters = ", ".join(f"{x}: {kind}" for x, kind in (inputs | empties).items())

@@ -1,7 +1,5 @@
 from typing import Any
 
-from keras import ops
-
 from keras_caps.backend import Tensor, Tensors
 from keras_caps.layers import annealing
 from keras_caps.layers.base import saveable
@@ -10,7 +8,7 @@ from keras_caps.layers.scaled_routing import (
     log,
 )
 from keras_caps.layers.scaling import Sizes
-from keras_caps.ops import Children, checks
+from keras_caps.ops import Children, checks, terms
 from keras_caps.ops.routings.agglomerative import Agglomerative
 
 # The votes and the temperature are both multiplied by this, which changes no coupling.
@@ -102,10 +100,8 @@ class AgglomerativeRouting(IterativeRouting):
         return _SHRINK
 
     def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
-        # Without `initial`, PyTorch refuses an empty batch.
-        largest = ops.max(measure, -1, keepdims=True, initial=0.0)
-        length = measure / (_SHRINK * (1 - largest))
+        length = measure / (_SHRINK * (1 - terms.largest(measure)))
         # As in the paper, a sum is compared with the other parents' sums and with a
         # constant: here the length that it would have by chance.
-        usual = sizes.reach / self.num_capsules + ops.mean(length, -1, keepdims=True)
+        usual = (sizes.reach + terms.total(length)) / self.num_capsules
         return 2 * (log(length) - log(usual)) + 0.5

@@ -7,6 +7,7 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor
+from keras_caps.ops.axes import with_rank
 from keras_caps.ops.checks import shapes_agree
 
 Shape = tuple[Any, ...]
@@ -98,14 +99,6 @@ def shapes_of(inputs: Any) -> Any:
     if isinstance(inputs, tuple | list):
         return list(map(shapes_of, inputs))
     return tuple(inputs.shape)
-
-
-def with_rank(mask: Tensor, rank: int) -> Tensor:
-    """Adds axes of size 1 at the end."""
-    # Indexing with None would not convert to LiteRT's built-in ops.
-    for _ in range(rank - len(mask.shape)):
-        mask = ops.expand_dims(mask, -1)
-    return mask
 
 
 def _masks(mask: Any) -> list[Tensor]:

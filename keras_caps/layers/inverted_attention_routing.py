@@ -84,6 +84,7 @@ class InvertedAttentionRouting(IterativeRouting):
         if self.use_head:
             # All parents share the head, so a large one would push alike poses to one
             # extreme together. By default, each parent's own readout starts them apart.
+            # The head is not zero, since LiteRT cannot convert a product with zeros.
             start = normal((1 if self.as_published else 0.01) / dim)
             self.head_kernel = self._add_matrices("head_kernel", (dim, 1), 0, start)
             self.head_bias = self._add_weight_of("bias", "head_bias", (1,))

@@ -1,26 +1,26 @@
 """What the library's routings share: children of a standard size, and the activation.
 
 By default a routing scales its children (see `scaling`), runs its paper's algorithm,
-and turns the algorithm's measure of agreement into a logit that starts near 0.
+and turns the algorithm's measure of agreement into a logit that starts near 0. The
+formulas for both are written with `ops.terms`, and not with `keras.ops`.
 """
 
 import math
 from typing import Any
 
-from keras import ops
-
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import capsules, scaling
+from keras_caps.layers import scaling
 from keras_caps.layers.base import normal
 from keras_caps.layers.linear_transform import LinearTransform
 from keras_caps.layers.matrix_transform import MatrixTransform
 from keras_caps.layers.published import Publishable
 from keras_caps.layers.routing import Routing
 from keras_caps.layers.scaling import Sizes
-from keras_caps.ops import checks
+from keras_caps.ops import checks, terms
 from keras_caps.ops.geometry import Geometry, Grid
+from keras_caps.ops.moments import Rescaling, rescale
+from keras_caps.ops.rowwise import rowwise
 from keras_caps.ops.select import Options
-from keras_caps.ops.vectors import inverse_root
 
 # Adam moves a weight by about its learning rate a step. The calibration is multiplied
 # by this, so that a few hundred steps can move a logit by more than 1.
@@ -31,7 +31,7 @@ STARTING_GAIN = 0.3
 
 def log(x: Tensor) -> Tensor:
     """The logarithm, which stays finite at 0."""
-    return ops.log(ops.relu(x) + 1e-12)
+    return terms.log(terms.relu(x) + 1e-12)
 
 
 def log_odds(probability: Tensor) -> Tensor:
@@ -128,41 +128,47 @@ class ScaledRouting(Publishable, Routing):
     ) -> Tensors:
         if self.as_published:
             return super()._route_rows(geometry, pose, activation, leading, training)
-        pose, activation, sizes = self._scaled(geometry, pose, activation)
-        pose, measure, *couplings = super()._route_rows(
-            geometry, pose, activation * self._child_weight(sizes), leading, training
-        )
-        sizes = scaling.for_each_row(sizes, geometry, leading)
-        logit = self._logit(measure, sizes, training)
-        return pose, self._activation(pose, logit, sizes), *couplings
-
-    def _scaled(
-        self, geometry: Geometry, pose: Tensor, activation: Tensor
-    ) -> tuple[Tensor, Tensor, Sizes]:
         options = Options(self.compute_path, jit_compile=self.jit_compile)
-        pose, activation, factor, sizes = scaling.measure(
-            pose, activation, geometry, self._shares_transform, options
+        rescaling = self._rescaling(geometry, activation.shape[-1])
+        pose, activation, *sizes = rescale(rescaling, pose, activation, options)
+        pose, measure, *couplings = super()._route_rows(
+            geometry, pose, activation, leading, training
         )
+
+        def activate(pose: Tensor, measure: Tensor, *measured: Tensor) -> Tensors:
+            sizes = Sizes(*measured)
+            logit = self._logit(measure, sizes, training)
+            return (self._activation(pose, logit, sizes),)
+
+        rows = pose, measure, *scaling.for_each_row(Sizes(*sizes), geometry, leading)
+        return pose, *rowwise(activate, rows, options), *couplings
+
+    def _rescaling(self, geometry: Geometry, types: int) -> Rescaling:
+        shares = self._shares_transform
         makes_up = self._starts_small and not self.normalizes_transform
-        factor = factor * (self._vote_scale / (STARTING_GAIN if makes_up else 1))
+        scale = self._vote_scale / (STARTING_GAIN if makes_up else 1)
+
+        def factors(*sums: Tensor) -> Tensors:
+            factor, pose_factor, sizes = scaling.measure(sums, geometry, types, shares)
+            return factor * self._child_weight(sizes), pose_factor * scale, *sizes
 
         has_coordinates = isinstance(geometry, Grid) and geometry.entries
         is_linear = self._takes_votes or self.transform in ("linear", "matrix")
-        if self._weighs_votes and is_linear and not has_coordinates:
-            # This gives the same weighted votes, without a pass over all the poses.
-            return pose, activation * factor, sizes
-        return pose * capsules.with_rank(factor, len(pose.shape)), activation, sizes
+        # Scaling the activations then gives the same weighted votes, at less cost.
+        spares_poses = self._weighs_votes and is_linear and not has_coordinates
+        sums = scaling.sums_needed(geometry, shares, self._takes_votes)
+        return Rescaling(sums, factors, scales_vectors=not spares_poses)
 
     def _activation(self, pose: Tensor, logit: Tensor, sizes: Sizes) -> Tensor:
-        mean_square = ops.mean(ops.square(pose), axis=-1)
+        mean_square = terms.dot(pose, pose) / self.capsule_dim
         if self._reads_pose:
-            read = ops.sum(pose * self._wide(self.readout), axis=-1)
-            logit = logit + read * inverse_root(mean_square)
-        calibration = CALIBRATION_SCALE * self._wide(self.calibration)
-        gain, bias, size_weight = ops.unstack(calibration, 3)
-        logit = (1 + gain) * logit + bias + size_weight * sizes.log_size
+            read = terms.dot(pose, self._wide(self.readout))
+            logit = logit + read * terms.inverse_root(mean_square)
+        gain, bias, size_weight = terms.unstack(self._wide(self.calibration), logit)
+        calibration = logit * gain + sizes.log_size * size_weight + bias
+        logit = logit + CALIBRATION_SCALE * calibration
         # A parent that received no vote has a zero pose, and is absent.
-        return ops.sigmoid(logit) * self._wide(ops.not_equal(mean_square, 0))
+        return terms.sigmoid(logit) * (1 - terms.is_not_positive(mean_square))
 
 
 class IterativeRouting(ScaledRouting):
@@ -192,7 +198,7 @@ class SummingRouting(ScaledRouting):
     def _usual_length(self, sizes: Sizes) -> Tensor:
         """The length of the sum before training, with even couplings."""
         few_children = self._longest_vote * sizes.reach / self.num_capsules
-        return ops.minimum(few_children, self._longest_sum)
+        return terms.minimum(few_children, self._longest_sum)
 
     def _child_weight(self, sizes: Sizes) -> Tensor:
         even_sum = sizes.reach * math.sqrt(self.capsule_dim) / self.num_capsules

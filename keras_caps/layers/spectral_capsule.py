@@ -11,9 +11,8 @@ from keras_caps.layers.scaled_routing import (
     ScaledRouting,
 )
 from keras_caps.layers.scaling import Sizes, reciprocal
-from keras_caps.ops import Children, checks
+from keras_caps.ops import Children, checks, terms
 from keras_caps.ops.routings.spectral import SOLVERS, Spectral
-from keras_caps.ops.vectors import inverse_root
 
 _THRESHOLD = 0.25
 # The part of a residual transform's votes that its starting bias makes up.
@@ -114,15 +113,16 @@ class SpectralCapsule(ScaledRouting):
         start = 10.0 if self.as_published else 5.0
         rising = keras.optimizers.schedules.PolynomialDecay(start, 2000, 2 * start)
         eta = annealing.advance(self, self.eta or rising, training)
-        return eta * (ratio - self._wide(self.threshold))
+        return (ratio - self._wide(self.threshold)) * eta
 
     def _logit(self, measure: Tensor, sizes: Sizes, training: bool | None) -> Tensor:
         # Unrelated votes have about this ratio, by the Marchenko-Pastur law.
-        edge = ops.square(inverse_root(sizes.count) + self.capsule_dim**-0.5)
-        usual = ops.minimum(0.6 * edge, 1.0)
+        edge = terms.inverse_root(sizes.count) + self.capsule_dim**-0.5
+        usual = terms.minimum(0.6 * (edge * edge), 1.0)
         # Children that are alike and share a transform have this part in common.
-        alike = (ops.square(sizes.reach) - sizes.count) * reciprocal(sizes.count) ** 2
-        usual = usual + (1 - usual) * ops.minimum(alike, 1.0)
+        inverse = reciprocal(sizes.count)
+        alike = (sizes.reach * sizes.reach - sizes.count) * (inverse * inverse)
+        usual = usual + (1 - usual) * terms.minimum(alike, 1.0)
         if isinstance(self.transform_layer, ResidualTransform):
             usual = usual + (1 - usual) * _BIAS_SHARE
         return self._sharpened(measure - usual + _THRESHOLD, training)

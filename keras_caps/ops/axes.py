@@ -29,6 +29,14 @@ def from_rows(x: Tensor, leading: Sequence[int]) -> Tensor:
     return x if len(leading) == 1 else ops.reshape(x, (*leading, *ops.shape(x)[1:]))
 
 
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """Adds axes of size 1 at the end."""
+    # Indexing with None would not convert to LiteRT's built-in ops.
+    for _ in range(rank - len(x.shape)):
+        x = ops.expand_dims(x, -1)
+    return x
+
+
 def cut_into_blocks(x: Tensor, size: int) -> Tensor:
     """Splits the first axis into `[blocks, size]`, padded with zeros."""
     count, *rest = ops.shape(x)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -125,9 +125,18 @@ def allows_kernel(options: Options, tensors: Tensors) -> bool:
         wanted(options.path) in ("auto", "kernel")
         and options.jit_compile is not True
         and keras.backend.standardize_dtype(tensors[0].dtype) == "float32"
+        and all(0 not in tuple(x.shape) for x in tensors)
         and not backend.on_accelerator(tensors[0])
         and backend.kernel_obstacle(tensors) is None
     )
+
+
+def kernel(forward: Any, backward: Any, plain: Function) -> Function:
+    """`plain`, computed by those two programs on the framework's number of threads."""
+    from keras_caps.backend.native import threads
+
+    threads.use(backend.thread_count())
+    return backend.fused(forward, backward, plain)
 
 
 def _portable_is_faster(algorithm: Algorithm, shape: _Shape, tensors: Tensors) -> bool:
@@ -274,15 +283,11 @@ def run(
         fast = _portable(algorithm, wiring, tensors, options, for_export=False)
         plain = _portable(algorithm, wiring, tensors, options, for_export=True)
     if path == "kernel":
-        from keras_caps.backend.native import threads
         from keras_caps.ops.fused.passes import passes
 
-        threads.use(backend.thread_count())
         shapes = tuple(tuple(x.shape) for x in (*tensors, *settings))
         extras = options.couplings, options.recompute
-        function = backend.fused(
-            *passes(algorithm.kernels(), wiring, shapes, *extras), plain
-        )
+        function = kernel(*passes(algorithm.kernels(), wiring, shapes, *extras), plain)
     else:
         function = _in_framework(fast, plain, shape, algorithm.compiles_well, options)
     return tuple(function(*tensors, *settings)), path

@@ -18,6 +18,7 @@ from tests.layers import cases, checks
 from tests.layers.cases import CASES, packed
 
 INPUTS = CASES["em"].inputs(8)
+KERNELS_IN_A_PASS = 3  # They scale the children, route, and make the activations.
 
 
 @pytest.fixture
@@ -57,9 +58,10 @@ def test_fit_and_predict_run_the_kernels(name, jit_compile, kernel_calls):
     model.fit(inputs, list(targets), batch_size=4, verbose=0)
     kernel_calls()  # The first calls include the library's own trial of a kernel.
     model.predict(inputs, verbose=0)
-    assert kernel_calls() == 1
+    assert kernel_calls() == KERNELS_IN_A_PASS
     model.fit(inputs, list(targets), batch_size=4, verbose=0)
-    assert kernel_calls() == 4
+    # There are two steps, in which the data need no gradient from the scaling.
+    assert kernel_calls() == 2 * (2 * KERNELS_IN_A_PASS - 1)
     assert getattr(layer, "routing", layer).path_taken == "kernel"
 
 
@@ -71,7 +73,7 @@ def test_a_traced_step_runs_its_kernels_with_no_python(jit_compile, kernel_calls
     layer.build(poses.shape)
 
     def step(poses):
-        return backends.gradient(lambda x: layer(x, training=True)[0], poses)
+        return backends.gradient(lambda x: layer(x, training=True)[1], poses)
 
     if BACKEND == "jax":
         import jax
@@ -88,7 +90,7 @@ def test_a_traced_step_runs_its_kernels_with_no_python(jit_compile, kernel_calls
     # A callback would start a frame of ours, on this thread or on one of the framework.
     with mock.patch.object(program.Program, "__call__", entered.append):
         assert_all_close(traced(poses), expected)
-    assert [kernel_calls(), entered] == [2, []]
+    assert [kernel_calls(), entered] == [2 * KERNELS_IN_A_PASS, []]
 
 
 @pytest.mark.parametrize("path", ["portable", "reference"])
@@ -172,12 +174,8 @@ def test_sizes_that_a_graph_learns_only_when_it_runs():
     own, shared = traced(cases.dynamic()), traced(cases.dynamic(share_transform=True))
     pose, activation = INPUTS
     published = traced(cases.dynamic(as_published=True))
-    for step, children, activations, message in [
-        (own, 5, 5, "Expected as many"),
-        (published, 12, 5, "Expected as many"),
-        (own, 12, 1, "Input to reshape"),  # The scaling is the first to notice.
-    ]:
-        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+    for step, children, activations in (own, 5, 5), (published, 12, 5), (own, 12, 1):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Expected as many"):
             step(pose[:, :children], activation[:, :activations])
     for step, part in (own, np.s_[:0]), (shared, np.s_[:, :0]):
         scores, gradients = step(pose[part], activation[part])

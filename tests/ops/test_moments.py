@@ -1,63 +1,68 @@
-"""The sums that scale a routing's children, at sizes where they have a kernel."""
+"""The scaling of a routing's children by factors that come from their sums."""
 
 import numpy as np
 import pytest
-from keras import ops
 
 import keras_caps as kc
 from keras_caps.backend.native import program
-from keras_caps.ops.moments import moments
+from keras_caps.ops import terms
+from keras_caps.ops.moments import Rescaling, rescale
 from keras_caps.ops.select import Options
 from tests import backends
 
 
-def by_numpy(v, a):
-    weighted = v * a[:, None, :, None]
-    energy = np.mean(weighted**2, axis=(1, 3)).sum(axis=1)
-    together = np.mean(weighted.sum(axis=2) ** 2, axis=(1, 2))
-    return np.stack(
-        [
-            np.sin(v).sum(axis=(1, 2, 3)),
-            a.sum(axis=1),
-            (a**2).sum(axis=1),
-            energy,
-            together,
-        ]
-    )
+def factors(total, squared, energy, *together):
+    return total / squared, terms.inverse_root(energy), squared, *together
 
 
-@pytest.mark.parametrize("with_sum", [True, False])
-@pytest.mark.parametrize("shape", [(1, 1, 431, 7), (3, 5, 37, 19), (2, 1, 21, 150)])
-def test_the_kernel_matches_numpy_and_its_differences(shape, with_sum):
-    random, count = np.random.default_rng(0), 4 + with_sum
-    inputs = random.normal(size=shape), random.uniform(size=shape[::2])
-    upstream = random.normal(size=(count, shape[0]))
+def by_numpy(kind, scales_vectors, v, a):
+    def one(v, a):
+        weighted = v * a[..., None]
+        # The children are the activation's axes, and any parents come before them.
+        by_child = weighted.reshape(-1, a.size, v.shape[-1])
+        energy = np.mean(by_child**2, axis=(0, 2)).sum()
+        by_type = weighted.reshape(-1, *v.shape[-2:]).sum(axis=0)
+        together = {
+            "three": [],
+            "together": [np.mean(by_child.sum(axis=1) ** 2)],
+            "by_type": [np.mean(by_type**2, axis=1).sum()],
+        }[kind]
+        sizes = [[size] for size in (np.sum(a**2), *together)]
+        a = a * a.sum() / np.sum(a**2)
+        scaled = (v / energy**0.5, a) if scales_vectors else (v, a / energy**0.5)
+        return *scaled, *sizes
+
+    return [np.array(x) for x in zip(*map(one, v, a), strict=True)]
+
+
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+@pytest.mark.parametrize(
+    "kind, scales_vectors, vectors_shape, activation_shape",
+    [
+        ("three", True, (1, 431, 7), (1, 431)),
+        ("together", False, (3, 5, 37, 19), (3, 37)),
+        ("together", True, (2, 3, 7, 150), (2, 3, 7)),
+        ("by_type", False, (2, 3, 4, 5, 16), (2, 3, 4, 5)),
+    ],
+)
+def test_both_paths_match_numpy_and_its_differences(
+    kind, scales_vectors, vectors_shape, activation_shape, path
+):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=vectors_shape), random.uniform(size=activation_shape)
+
+    def oracle(v, a):
+        return by_numpy(kind, scales_vectors, v, a)
 
     def run(v, a):
-        v, a = (ops.cast(x, "float32") for x in (v, a))
-        same, *sums = moments(v, a, with_sum, Options("auto"))
-        return ops.stack([ops.sum(ops.sin(same), (1, 2, 3)), *sums])
+        return rescale(Rescaling(kind, factors, scales_vectors), v, a, Options(path))
 
-    tensors = [ops.array(np.float32(x)) for x in inputs]
-    run(*tensors)
+    cotangents = [random.normal(size=x.shape) for x in oracle(*inputs)]
     before = program.calls()
-    backends.assert_all_close(run(*tensors), by_numpy(*inputs)[:count])
-    assert program.calls() == before + 1
-
-    for i, x in enumerate(inputs):
-        direction = random.normal(size=x.shape)
-
-        def changed(own, others=inputs, i=i):
-            return [*others[:i], own, *others[i + 1 :]]
-
-        ends = [by_numpy(*changed(x + h * direction))[:count] for h in (1e-5, -1e-5)]
-        expected = np.sum((ends[0] - ends[1]) * upstream) / 2e-5
-        found = backends.gradient(
-            lambda own: run(*changed(own, tensors)) * ops.array(np.float32(upstream)),
-            tensors[i],
-        )
-        slope = np.sum(backends.arrays(found)[0] * direction)
-        np.testing.assert_allclose(slope, expected, rtol=1e-3)
+    outputs, gradients = backends.outputs_and_gradients(run, inputs, cotangents)
+    assert (program.calls() >= before + 2) == (path == "kernel")
+    backends.assert_all_close(outputs, oracle(*inputs))
+    backends.assert_gradients_match(oracle, inputs, cotangents, gradients, 1e-3)
 
 
 @pytest.mark.parametrize("shared", [True, False])

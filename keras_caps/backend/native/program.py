@@ -23,6 +23,12 @@ class Buffer(NamedTuple):
     shape: Shape
 
 
+def mismatch(shapes: Sequence[Shape], expected: Sequence[Shape]) -> Whole:
+    """A number that is positive unless they agree. An expected None is any size."""
+    pairs = (zip(*pair, strict=True) for pair in zip(shapes, expected, strict=True))
+    return sum(ir.distance(a, b) for a, b in itertools.chain(*pairs) if b is not None)
+
+
 class Program:
     """A subclass is hashable, and equal only to one that traces the same code.
 

@@ -1,12 +1,9 @@
 """The arrays of one call to a kernel, while it is traced."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from keras_caps.backend.native import ir, memory
-from keras_caps.backend.native.ir import Whole, when
-from keras_caps.ops.fused.lanes import VECTOR_BYTES, Arena, Array
+from keras_caps.backend.native.ir import Whole
+from keras_caps.ops.fused.lanes import Array
 from keras_caps.ops.fused.layout import Layout
 from keras_caps.ops.fused.rows import Rows
 from keras_caps.ops.fused.team import Team
@@ -49,21 +46,3 @@ class Call:
         self.layout, self.rows, self.team = layout, rows, Team(effort)
         self.kernels, self.sizes = layout.kernels, layout.sizes
         self.blocks = layout.sweep_blocks()
-
-    @contextlib.contextmanager
-    def memory(self, lay_out: Any) -> Iterator[None]:
-        """Gives `lay_out(new)` its arrays, all from one allocation, for the block."""
-
-        def lay_out_all(new: Arena) -> Whole:
-            self.team.lay_out(new)
-            lay_out(new)
-            return new.size
-
-        address = memory.acquire(lay_out_all(Arena()) * VECTOR_BYTES)
-        with when(address, 1):
-            ir.leave(1)
-        lay_out_all(Arena(Array.of(address)))
-        self.release = lambda: memory.release(address)
-        yield
-        self.release()
-        self.team.finish()

@@ -8,14 +8,13 @@ kernel's forward pass left there, it routes again.
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from keras_caps.backend.native import ir
 from keras_caps.backend.native.compiler import WIDTH
 from keras_caps.backend.native.ir import Whole, distance, least, loop, when
-from keras_caps.backend.native.program import Buffer, Program, Shape
+from keras_caps.backend.native.program import Buffer, Program, Shape, mismatch
 from keras_caps.ops import transforms
 from keras_caps.ops.algorithm import Wiring
 from keras_caps.ops.fused import transforms as fused
@@ -102,11 +101,6 @@ def _transform(wiring: Wiring, weights: Sequence[Shape]) -> fused.Linear | None:
     return fused.Linear(weights[0][1], parents, dim)
 
 
-def _mismatch(shapes: Sequence[Shape], expected: Sequence[Shape]) -> Whole:
-    pairs = (zip(*pair, strict=True) for pair in zip(shapes, expected, strict=True))
-    return sum(distance(a, b) for a, b in itertools.chain(*pairs) if b is not None)
-
-
 @dataclasses.dataclass(frozen=True)
 class Routing:
     """What both passes know. `shapes` are the inputs', with None for a free size."""
@@ -138,7 +132,7 @@ class Routing:
         # A graph may have been traced without these sizes, so the kernel checks them.
         pose, activation, *rest = shapes
         children = pose[:-1] if self.sizes.transform else pose[::2]
-        wrong = _mismatch(shapes, self.shapes) + _mismatch([activation], [children])
+        wrong = mismatch(shapes, self.shapes) + mismatch([activation], [children])
         if self.sizes.transform:
             own = self.window.transforms(pose[-2]) if self.window else pose[-2]
             wrong += least(distance(rest[0][0], 1), distance(rest[0][0], own))
@@ -242,7 +236,9 @@ class Forward(Program):
         call = routing.start(inputs, 1)
         # Reading this from the shape lets both values of `saves` share their code.
         saves = least(saved.shape[0] - 1, 1)
-        with call.memory(lambda new: routing.lay_out(new, call, inputs, 1 - saves)):
+        with call.team.memory(
+            lambda new: routing.lay_out(new, call, inputs, 1 - saves)
+        ):
             call.saved = chosen(0, saves, Array.of(saved.address, "lanes"), call.saved)
             pose, activation, *couplings = (Array.of(x.address) for x in outputs[:-1])
             if couplings:
@@ -280,7 +276,7 @@ class Backward(Program):
         yield from self.routing.errors(shapes[: self._count])
         results = self.routing.result_shapes(self.routing.rows(shapes))
         message = "Expected the gradient of each result to have that result's shape."
-        yield _mismatch(shapes[self._count + 1 :], results), message
+        yield mismatch(shapes[self._count + 1 :], results), message
 
     def output_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         return list(shapes[: self._count])
@@ -307,7 +303,7 @@ class Backward(Program):
             sums.lay_out(new)
 
         gradients = Array.of(outputs[0].address), Array.of(outputs[1].address)
-        with call.memory(lay_out):
+        with call.team.memory(lay_out):
             with when(is_saved, 1):
                 again = [
                     Buffer(x.address, y.shape)
@@ -315,7 +311,7 @@ class Backward(Program):
                 ]
                 again.append(Buffer(call.saved.address, (saved_floats,)))
                 with when(0, Forward(routing, True).call(inputs, again)):
-                    call.release()
+                    call.team.release()
                     ir.leave(1)
             call.saved = chosen(
                 0, is_saved, Array.of(saved.address, "lanes"), call.saved

@@ -1,10 +1,11 @@
 """The threads of one call to a kernel, and the memory that each has to itself."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 
-from keras_caps.backend.native import ir, threads
-from keras_caps.backend.native.ir import Index, Whole, least, loop, most
-from keras_caps.ops.fused.lanes import Arena, Array, scratch_in
+from keras_caps.backend.native import ir, memory, threads
+from keras_caps.backend.native.ir import Index, Whole, least, loop, most, when
+from keras_caps.ops.fused.lanes import VECTOR_BYTES, Arena, Array, scratch_in
 
 # This many vector instructions take about as long as waking a thread does.
 WORTH_A_THREAD = 150_000
@@ -20,11 +21,27 @@ class Team:
         self._most_scratch = 0
         self._scratch_size = ir.load(ir.address_of("@scratch_size"))
 
-    def lay_out(self, new: Arena) -> None:
-        self._scratch = new(self.size, self._scratch_size)
+    @contextlib.contextmanager
+    def memory(
+        self, lay_out: Callable[[Arena], None] = lambda _: None
+    ) -> Iterator[None]:
+        """Allocates the tasks' memory, and the arrays of `lay_out`, for the block."""
 
-    def finish(self) -> None:
+        def lay_out_all(new: Arena) -> Whole:
+            self._scratch = new(self.size, self._scratch_size)
+            lay_out(new)
+            return new.size
+
+        self._address = memory.acquire(lay_out_all(Arena()) * VECTOR_BYTES)
+        with when(self._address, 1):
+            ir.leave(1)
+        lay_out_all(Arena(Array.of(self._address)))
+        yield
+        self.release()
         ir.declare(f"@scratch_size = private constant i64 {self._most_scratch}")
+
+    def release(self) -> None:
+        memory.release(self._address)
 
     def tasks(self, count: Whole) -> Iterator[Index]:
         """As `loop`, in parallel. No task may read or write what another writes."""
