@@ -88,6 +88,17 @@ def test_1_3_and_16_threads_give_the_same_bits(name, kind, monkeypatch):
     assert sum(x.name.startswith("keras_caps") for x in threading.enumerate()) >= 15
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's threads are placed")
+def test_a_helper_keeps_off_the_callers_core(monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setattr(backend._chosen(), "thread_count", lambda: 2)
+    kc.DynamicRouting(10, 16)(np.ones((16, 500, 8), "float32"))
+    (helper,) = (x for x in threading.enumerate() if x.name == "keras_caps_1")
+    own = os.sched_getaffinity(helper.native_id)
+    assert own <= allowed == os.sched_getaffinity(0)
+    assert len(own) == max(len(allowed) - 1, 1)
+
+
 def test_a_thread_that_fails_to_start_costs_only_its_help(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

@@ -158,6 +158,10 @@ def divide_up(a: Whole, b: Whole) -> Whole:
     return (a + b - 1) // b
 
 
+def without_bit(word: Whole, place: Whole) -> Index:
+    return _integer("and", word, _integer("xor", _integer("shl", 1, place), -1))
+
+
 def pointer(address: Whole) -> str:
     return emit("ptr", f"inttoptr i64 {address} to ptr")
 

@@ -8,6 +8,7 @@ time, and any other runs on its own thread alone.
 import contextlib
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -32,6 +33,8 @@ MOST_THREADS = 256
 # time it offers its core to any other thread, on the systems that allow that.
 _SPINS = 4000
 _CAN_YIELD = hasattr(os, "sched_yield")
+_CAN_PLACE = sys.platform == "linux"
+_MASK_WORDS = 16  # Linux's `cpu_set_t` has a bit for each of 1,024 cores.
 
 # The shared state, in bytes. Words that different threads write lie 128 bytes apart.
 _STATE = "keras_caps_pool"
@@ -42,6 +45,8 @@ _ARGUMENTS = 264  # those of `keras_caps_parallel`
 _VISITORS = 384  # the helpers that have joined it
 # Then each thread has: its next task; whether it sleeps; the lock that it sleeps on.
 _THREADS, _EACH, _NEXT, _ASLEEP, _LOCK = 512, 256, 0, 128, 136
+# A helper also has the system's number for it, and 1 plus the core that it keeps off.
+_SYSTEM_ID, _AVOIDED = 144, 152
 
 
 def wanted() -> Index:
@@ -65,12 +70,15 @@ def use(count: int) -> None:
     if count > pool.started:
         with compiler.lock, contextlib.suppress(RuntimeError):
             while count > pool.started:
-                lock = (_THREADS + pool.started * _EACH + _LOCK) // 8
+                own = _THREADS + pool.started * _EACH
+                lock = (own + _LOCK) // 8
                 pool.state[lock] = pool.state[lock] or compiler.new_lock(held=True)
                 name = f"keras_caps_{pool.started}"
-                threading.Thread(
+                helper = threading.Thread(
                     None, pool.help, name, [pool.started], daemon=True
-                ).start()
+                )
+                helper.start()
+                pool.state[(own + _SYSTEM_ID) // 8] = helper.native_id
                 pool.started += 1
     pool.state[_WANTED // 8] = min(count, pool.started)
 
@@ -99,6 +107,25 @@ def _wake(thread: Whole) -> None:
     asleep = _own(thread) + _ASLEEP
     with when(0, atomic_load(asleep)), when(0, atomic("xchg", asleep, 0)):
         call("PyThread_release_lock", load(_own(thread) + _LOCK))
+
+
+def _keep_off_this_core(thread: Whole) -> None:
+    """Lets a helper run wherever the caller may, except on the caller's core.
+
+    A framework's thread often wakes on the core where a helper waits for work. The
+    system would leave both there for a whole pass, with another core idle.
+    """
+    core, avoided = call("sched_getcpu") % 2**32, _own(thread) + _AVOIDED
+    with when(core, 64 * _MASK_WORDS), when(0, ir.distance(load(avoided), core + 1)):
+        store(avoided, core + 1)
+        mask = ir.words([0] * _MASK_WORDS)
+        call("sched_getaffinity", 0, 8 * _MASK_WORDS, mask)
+        word = mask + core // 64 * 8
+        store(word, ir.without_bit(load(word), core % 64))
+        # The system refuses a mask with no core, and the helper then stays as it is.
+        call(
+            "sched_setaffinity", load(_own(thread) + _SYSTEM_ID), 8 * _MASK_WORDS, mask
+        )
 
 
 def _wait(thread: Whole, compared: Callable[[], tuple[Whole, Whole]]) -> None:
@@ -147,6 +174,8 @@ def _define_parallel() -> None:
                 store(_own(thread) + _NEXT, count * thread // threads)
             atomic("xchg", state + _OPEN, atomic("add", state + _LOOPS, 1) + 1)
             for thread in loop(threads, start=1):
+                if _CAN_PLACE:
+                    _keep_off_this_core(thread)
                 _wake(thread)
             _work(0)
             atomic("xchg", state + _OPEN, 0)
@@ -194,6 +223,9 @@ def _runtime() -> SimpleNamespace:
         os.register_at_fork(after_in_child=reset)
     if _CAN_YIELD:
         compiler.provide_from(ctypes.CDLL(None), "sched_yield")
+    if _CAN_PLACE:
+        placing = "sched_getcpu", "sched_getaffinity", "sched_setaffinity"
+        compiler.provide_from(ctypes.CDLL(None), *placing)
     with ir.module() as module:
         _define_parallel()
         _define_help()
