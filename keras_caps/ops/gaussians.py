@@ -63,8 +63,10 @@ def _block_sums(votes: Votes, *inputs: Tensor) -> Tensors:
                 return grad_values, grad_activation
 
             mean, precision, _ = gaussians
-            average = votes.over_windows(grad_activation * activation, "sum")
             grad_couplings = grad_share * activation[:, None]
+            # Reusing `grad_activation` here would cost a GPU two transposes.
+            average = ops.sum(couplings * grad_couplings, axis=1)
+            average = votes.over_windows(average, "sum")
             grad_logits = couplings * (grad_couplings - average[:, None])
             pull = grad_logits[:, :, None] * (values - mean)
             return (
@@ -91,9 +93,12 @@ def _centre(weight: Tensor, total: Tensor) -> Tensor:
 
 def _merged(weights: Tensor, totals: Tensor, scatters: Tensor) -> Tensors:
     """The weight, mean and variance of all blocks together."""
+    # With one broadcast here, the weights' gradient takes one sum and not three.
+    weights = ops.broadcast_to(weights, ops.shape(totals))
     weight = ops.sum(weights, axis=0)
     mean = ops.sum(totals, axis=0) / (weight + EPSILON)
     centres = _centre(weights, totals)
     shifts = centres - mean
     scatters = scatters + shifts * (2 * (totals - centres * weights) + shifts * weights)
-    return weight, mean, ops.relu(ops.sum(scatters, axis=0)) / (weight + EPSILON)
+    variance = ops.relu(ops.sum(scatters, axis=0)) / (weight + EPSILON)
+    return weight[:, :1], mean, variance
