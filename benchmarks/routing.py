@@ -17,10 +17,16 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from speed.names import CASES, OURS
+from speed.names import CASES, EMPTY, OURS
 
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
 PARTS = ("speed", "single", "threads", "tasks", "onnx", "memory", "scaling")
+# `speed/__init__.py` reads the first of these for the kernels.
+WITHOUT_AVX512 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 
 
 def measure(backend: str, job: str, **arguments: Any) -> pd.DataFrame:
@@ -86,6 +92,9 @@ def _show_lowest(title: str, table: pd.DataFrame) -> None:
         row["To einsum"] = f"{found.einsum:.2f}x"
         if has_modes:
             row["Each in its better mode"] = f"{found.better_modes:.2f}x"
+        if EMPTY in found:
+            row["Empty graph"] = f"{found[EMPTY] * found.ms:.3g}"
+            row["Its ratio"] = f"{found.einsum / found[EMPTY]:.2f}x"
         if "svd" in found:
             row["To SVD"] = f"{found.svd:.1f}x" if found.svd > 0 else ""
         if table.batch.max() > 1:
@@ -214,12 +223,17 @@ def main() -> None:
         action="store_true",
         help="time the layers without their scaling",
     )
+    parser.add_argument(
+        "--avx2", action="store_true", help="keep all contenders from using AVX-512"
+    )
     parser.add_argument("--runs", type=int, default=3, help="the lowest gain is shown")
     parser.add_argument("--seconds", type=float, default=1, help="for each race")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
     plt.switch_backend("agg")
+    if flags.avx2:
+        os.environ |= WITHOUT_AVX512
     parts = {
         part.__name__: part
         for part in (speed, single, threads, tasks, onnx, memory, scaling)

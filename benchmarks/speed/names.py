@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keras_caps.layers import ROUTINGS
 
-OURS = "keras-caps"
+OURS, EMPTY = "keras-caps", "empty"
 
 
 class Spec(NamedTuple):

@@ -1,19 +1,22 @@
 """Times a case's contenders in turns, after a check that they agree."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from keras import ops
 
 from benchmarks.speed.cases import Case
-from benchmarks.speed.names import OURS
-from benchmarks.speed.steps import MODES, make_step
+from benchmarks.speed.names import EMPTY, OURS
+from benchmarks.speed.steps import MODES, Step, make_step
 from keras_caps import backend
+from keras_caps.ops import select
 
 Row = dict[str, Any]
+# A baseline shares the kernels that scale a layer. In this mode, XLA does that too.
+XLA_ALONE = "xla alone"
 
 
 def seconds_of(step: Callable[[], Any]) -> float:
@@ -54,9 +57,22 @@ def largest_error(results: list, reference: list) -> float:
 
 
 def modes(case: Case, contender: str) -> tuple[str, ...]:
+    if contender == OURS or backend.on_accelerator():
+        return MODES
     # On a CPU, XLA's SVD and eigh are slower by far than TensorFlow's.
-    decomposes = "svd" in case.contenders and contender != OURS
-    return MODES[:1] if decomposes and not backend.on_accelerator() else MODES
+    if "svd" in case.contenders:
+        return MODES[:1]
+    return (*MODES, *[XLA_ALONE] * ("xla" in MODES))
+
+
+def _step(function: Callable, case: Case, mode: str, backward: bool) -> Step:
+    def called(*tensors: Any) -> Any:
+        if mode != XLA_ALONE:
+            return function(*tensors, training=backward)
+        with mock.patch.object(select, "allows_kernel", lambda *_: False):
+            return function(*tensors, training=backward)
+
+    return make_step(called, case.tensors, mode.split()[0], backward)
 
 
 def race(case: Case, backward: bool, seconds: float, runs: int = 1) -> list[Row]:
@@ -65,11 +81,8 @@ def race(case: Case, backward: bool, seconds: float, runs: int = 1) -> list[Row]
     steps, reference = {}, None
     for contender, function in case.contenders.items():
         for mode in modes(case, contender):
-            name, called = (
-                f"{contender} {mode}",
-                functools.partial(function, training=backward),
-            )
-            steps[name] = make_step(called, case.tensors, mode, backward)
+            name = f"{contender} {mode}"
+            steps[name] = _step(function, case, mode, backward)
             results = steps[name]()
             reference = reference or results
             error = largest_error(results, reference)
@@ -77,6 +90,10 @@ def race(case: Case, backward: bool, seconds: float, runs: int = 1) -> list[Row]
                 raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
             rows[name] = {"contender": contender, "mode": mode, "error": error}
             rows[name]["path"] = case.routing.path_taken
+    if not backward and "graph" in MODES:
+        # No layer in a plain graph can be faster than one that returns its input.
+        steps[EMPTY] = make_step(lambda *x: x[1:2], case.tensors, "graph", False)
+        rows[EMPTY] = {"contender": EMPTY, "mode": "graph", "error": 0.0}
     turn = 0.05 if backward else 0.01
     return [
         rows[name] | {"run": run, "ms": ms}
