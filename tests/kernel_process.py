@@ -36,15 +36,10 @@ if "moved-names" in sys.argv:
     if keras.backend.backend() == "torch":
         import torch
 
-        del torch._C._functorch.is_batchedtensor
-        original = torch._C._are_functorch_transforms_active
+        # PyTorch's own modules import this name first.
+        import torch._dynamo
 
-        def only_for_torch():
-            if sys._getframe(1).f_globals["__name__"].startswith("keras_caps"):
-                raise AttributeError
-            return original()
-
-        torch._C._are_functorch_transforms_active = only_for_torch
+        del torch._C._functorch.is_legacy_batchedtensor
     sys.modules["tensorflow.python.eager"] = sys.modules["jax.interpreters"] = None
 
 import keras_caps as kc

@@ -8,6 +8,7 @@ The names of the file that Keras has chosen are names of this package:
 - `in_graph()`: whether this is traced into a graph that no compiler sees whole, and
   that may be saved. Only such a backend has `swapped`, `assert_all` and
   `quantises_activations`.
+- `compiler_reads_python()`: whether `torch.compile` is tracing this code.
 - `has_values(x)`: whether the tensor's numbers can be read now.
 - `einsum`, and `precisely(product, a, b)`: a matrix product that no GPU rounds to
   TensorFloat-32. `widens_products(x)` says whether that takes float64, which is slow.

@@ -28,6 +28,10 @@ def in_graph() -> bool:
     return False
 
 
+def compiler_reads_python() -> bool:
+    return False
+
+
 def has_values(x: Tensor) -> bool:
     try:
         x.addressable_data(0)
@@ -95,5 +99,7 @@ def kernel_obstacle(tensors: Tensors) -> str | None:
 
 def fused(forward: Any, backward: Any, plain: Function) -> Function:
     from keras_caps.backend import jax_kernel
+    from keras_caps.backend.native import threads
 
+    threads.use(thread_count())
     return jax_kernel.fused(forward, backward, plain)

@@ -56,6 +56,10 @@ def in_graph() -> bool:
     return not tf.executing_eagerly() and not in_xla()
 
 
+def compiler_reads_python() -> bool:
+    return False
+
+
 def has_values(x: Tensor) -> bool:
     return bool(tf.executing_eagerly())
 
@@ -223,6 +227,9 @@ def kernel_obstacle(tensors: Tensors) -> str | None:
 
 
 def fused(forward: Any, backward: Any, plain: Function) -> Function:
+    from keras_caps.backend.native import threads
+
+    threads.use(thread_count())
     return _swapping().fused(forward, backward, plain)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch. A kernel runs on ordinary tensors, and the plain function on all others."""
+"""PyTorch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from keras_caps.backend import Function, Tensor, Tensors, cores, native
@@ -30,13 +29,14 @@ def in_graph() -> bool:
     return False
 
 
+def compiler_reads_python() -> bool:
+    return torch.compiler.is_compiling()
+
+
 def has_values(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or x.is_meta:
         return False
-    try:
-        return not torch._C._functorch.is_batchedtensor(x)
-    except AttributeError:
-        return _is_ordinary(x)
+    return torch.func.debug_unwrap(x) is x  # No transform of `torch.func` wraps it.
 
 
 def widens_products(x: Tensor) -> bool:
@@ -109,55 +109,33 @@ def map_blocks(
     return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
 
 
-def _is_ordinary(x: Tensor) -> bool:
-    """Whether it is only numbers in the CPU's memory, which no transform wraps."""
+@functools.cache
+def _setup_obstacle() -> str | None:
+    if reason := native.obstacle():
+        return reason
     try:
-        x.detach().numpy()
-    except (RuntimeError, TypeError):
-        return False
-    return forward_ad.unpack_dual(x).tangent is None
+        from keras_caps.backend import torch_kernel
+
+        torch_kernel.probe()
+    except (ImportError, AttributeError) as error:  # PyTorch may move a private name.
+        return f"this PyTorch cannot call a kernel ({error})"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _constant_setup_obstacle() -> str | None:
+    return _setup_obstacle()
 
 
 def kernel_obstacle(tensors: Tensors) -> str | None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return "PyTorch traces the model"
-    try:
-        if torch._C._are_functorch_transforms_active():
-            return "`torch.func` transforms the model"
-    except AttributeError:
-        return "this PyTorch cannot say whether `torch.func` transforms the model"
-    if not all(map(_is_ordinary, tensors)):
-        return "a tensor is not an ordinary one on the CPU"
-    return native.obstacle()
+    if reason := _constant_setup_obstacle():
+        return reason
+    from keras_caps.backend import torch_kernel
 
-
-def _run(program: Callable, tensors: Tensors) -> Tensors:
-    return tuple(map(torch.from_numpy, program(*(x.detach().numpy() for x in tensors))))
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, functions: tuple, *inputs: Tensor) -> Tensors:
-        forward, context.backward_kernel, context.plain = functions
-        *results, saved = _run(forward, inputs)
-        context.save_for_backward(*inputs, saved)
-        return tuple(results)
-
-    @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> Tensors:
-        *inputs, saved = context.saved_tensors
-        is_differentiated = torch.is_grad_enabled()
-        if not is_differentiated and kernel_obstacle(upstream) is None:
-            return None, *_run(context.backward_kernel, (*inputs, saved, *upstream))
-        with torch.enable_grad():
-            # With views, a tensor that is passed twice gets each gradient once.
-            own = [x.view_as(x) if x.requires_grad else x.detach() for x in inputs]
-            results = context.plain(*(x.requires_grad_() for x in own))
-        pairs = zip(results, upstream, strict=True)
-        results, upstream = zip(*(x for x in pairs if x[0].requires_grad), strict=True)
-        options = {"create_graph": is_differentiated, "materialize_grads": True}
-        return None, *torch.autograd.grad(results, own, upstream, **options)
+    return torch_kernel.obstacle(tensors)
 
 
 def fused(forward: Any, backward: Any, plain: Function) -> Function:
-    return functools.partial(_Fused.apply, (forward, backward, plain))
+    from keras_caps.backend import torch_kernel
+
+    return torch_kernel.fused(forward, backward, plain)

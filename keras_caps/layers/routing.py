@@ -356,7 +356,7 @@ class Routing(CapsuleLayer):
     ) -> Children:
         transform = self.transform_layer
         if transform is None:
-            return Children(Wiring(), pose, activation)
+            return Children(Wiring(None, geometry), pose, activation)
         # The fast paths add the same coordinates to every example, so they are handed
         # the finished votes of a padded grid.
         is_padded = isinstance(geometry, PaddedGrid)

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from keras import ops
 
+from keras_caps import backend
 from keras_caps.backend import Function, Tensor, Tensors
 from keras_caps.ops import select, terms
 from keras_caps.ops.axes import with_rank
@@ -91,4 +92,4 @@ def rescale(
     pure = dataclasses.replace(rescaling, factors=formula)
     shapes = len(vectors.shape), len(activation.shape), int(vectors.shape[-1])
     passes = Forward(pure, *shapes), Backward(pure, *shapes)
-    return tuple(select.kernel(*passes, pure)(*tensors))
+    return tuple(backend.fused(*passes, pure)(*tensors))

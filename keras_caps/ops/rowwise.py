@@ -1,5 +1,6 @@
 """Runs a small formula on each row, as one kernel where a kernel can run."""
 
+from keras_caps import backend
 from keras_caps.backend import Function, Tensors
 from keras_caps.ops import select, terms
 
@@ -18,5 +19,5 @@ def rowwise(function: Function, tensors: Tensors, options: select.Options) -> Te
         return formula(*tensors, *shared)
     from keras_caps.ops.fused.rowwise import Backward, Forward
 
-    kernel = select.kernel(Forward(formula), Backward(formula), formula)
+    kernel = backend.fused(Forward(formula), Backward(formula), formula)
     return tuple(kernel(*tensors, *shared))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 from keras import ops
@@ -13,7 +13,7 @@ from keras_caps.backend import Function, Tensor, Tensors
 from keras_caps.ops import checks
 from keras_caps.ops.algorithm import Algorithm, Children, Wiring
 from keras_caps.ops.axes import from_rows, to_rows
-from keras_caps.ops.geometry import Grid, Window
+from keras_caps.ops.geometry import Geometry, Grid, Window
 from keras_caps.ops.plan import ACCELERATOR_BLOCK, MOST_BLOCKS_HELD, Plan, known
 from keras_caps.ops.transforms import Linear
 from keras_caps.ops.vectors import widen
@@ -54,7 +54,7 @@ class _Shape(NamedTuple):
     @property
     def size(self) -> int:
         sizes = self.batch, *self.windows, self.parents, *self.children, self.dim
-        return math.prod(map(known, sizes))
+        return math.prod([known(size) for size in sizes])
 
     @property
     def is_few(self) -> bool:
@@ -124,6 +124,8 @@ def allows_kernel(options: Options, tensors: Tensors) -> bool:
     return (
         wanted(options.path) in ("auto", "kernel")
         and options.jit_compile is not True
+        # `torch.compile` fuses such steps itself, and cannot trace their recording.
+        and not backend.compiler_reads_python()
         and keras.backend.standardize_dtype(tensors[0].dtype) == "float32"
         and all(0 not in tuple(x.shape) for x in tensors)
         and not backend.on_accelerator(tensors[0])
@@ -131,18 +133,10 @@ def allows_kernel(options: Options, tensors: Tensors) -> bool:
     )
 
 
-def kernel(forward: Any, backward: Any, plain: Function) -> Function:
-    """`plain`, computed by those two programs on the framework's number of threads."""
-    from keras_caps.backend.native import threads
-
-    threads.use(backend.thread_count())
-    return backend.fused(forward, backward, plain)
-
-
 def _portable_is_faster(algorithm: Algorithm, shape: _Shape, tensors: Tensors) -> bool:
     if backend.on_accelerator(tensors[0]):
         return True
-    children = math.prod(map(known, shape.children))
+    children = math.prod([known(size) for size in shape.children])
     return bool(
         shape.child_dim and algorithm.kernel_is_slower(children, known(shape.dim))
     )
@@ -287,7 +281,9 @@ def run(
 
         shapes = tuple(tuple(x.shape) for x in (*tensors, *settings))
         extras = options.couplings, options.recompute
-        function = kernel(*passes(algorithm.kernels(), wiring, shapes, *extras), plain)
+        function = backend.fused(
+            *passes(algorithm.kernels(), wiring, shapes, *extras), plain
+        )
     else:
         function = _in_framework(fast, plain, shape, algorithm.compiles_well, options)
     return tuple(function(*tensors, *settings)), path
@@ -306,6 +302,8 @@ def on_votes(
     *leading, _, children, _ = ops.shape(votes)
     if activation is None:
         activation = ops.ones((*leading, children), votes.dtype)
-    given = Children(Wiring(), to_rows(votes, 3), to_rows(activation, 1))
+    given = Children(
+        Wiring(None, Geometry()), to_rows(votes, 3), to_rows(activation, 1)
+    )
     results, _ = run(algorithm, options, given, *settings)
     return tuple(ops.cast(from_rows(x, leading), dtype) for x in results)

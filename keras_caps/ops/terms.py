@@ -30,8 +30,8 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "is_not_positive": lambda x: ops.cast(x <= 0, x.dtype),
     "dot": lambda a, b: ops.sum(a * b, axis=-1),
     "total": lambda x: ops.sum(x, axis=-1, keepdims=True),
-    # Without `initial`, PyTorch refuses an empty batch.
-    "largest": lambda x: ops.max(x, axis=-1, keepdims=True, initial=0.0),
+    # On PyTorch, `ops.max` refuses an empty batch and breaks a compiled graph.
+    "largest": lambda x: ops.relu(ops.amax(x, axis=-1, keepdims=True)),
 }
 # What each reduction leaves of the last axis.
 REDUCTIONS = {"dot": (), "total": (1,), "largest": (1,)}

@@ -44,7 +44,6 @@ def test_a_batch_of_many_waves_agrees_with_the_reference(name, kind, monkeypatch
     monkeypatch.setattr(layout, "_WAVE_VECTORS", 1)
     monkeypatch.setattr(passes, "_LARGEST_BUNDLE", 3)
     monkeypatch.setattr(passes, "_FOLDED_BUNDLE", 4)
-    monkeypatch.setattr(passes, "passes", passes.passes.__wrapped__)
     assert_paths_agree(random_case(name, kind, "linear", 0)[0], 37, ["kernel"])
 
 

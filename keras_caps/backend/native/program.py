@@ -52,6 +52,10 @@ class Program:
     def output_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         raise NotImplementedError
 
+    def float_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """Those of the outputs that hold floats, which are the first."""
+        return self.output_shapes(shapes)[: self.output_dtypes.count("float32")]
+
     def trace(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         """Emits the code. It calls `ir.leave(1)` if it finds no memory."""
         raise NotImplementedError

@@ -7,7 +7,6 @@ kernel's forward pass left there, it routes again.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -35,7 +34,6 @@ from keras_caps.ops.geometry import Grid, Window
 _FOLDED_BUNDLE, _LARGEST_BUNDLE = 16, 64
 
 
-@functools.lru_cache(maxsize=256)
 def passes(
     kernels: Kernels,
     wiring: Wiring,
@@ -226,10 +224,13 @@ class Forward(Program):
     def errors(self, shapes: Sequence[Shape]) -> Iterator[tuple[Whole, str]]:
         return self.routing.errors(shapes)
 
+    def float_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
+        return self.routing.result_shapes(self.routing.rows(shapes))
+
     def output_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         rows = self.routing.rows(shapes)
         saved = self.routing.layout(rows).saved_vectors * WIDTH if self.saves else 1
-        return [*self.routing.result_shapes(rows), (saved,)]
+        return [*self.float_shapes(shapes), (saved,)]
 
     def trace(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         routing, sizes, saved = self.routing, self.routing.sizes, outputs[-1]
