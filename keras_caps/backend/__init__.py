@@ -12,6 +12,7 @@ The names of the file that Keras has chosen are names of this package:
 - `has_values(x)`: whether the tensor's numbers can be read now.
 - `einsum`, and `precisely(product, a, b)`: a matrix product that no GPU rounds to
   TensorFloat-32. `widens_products(x)` says whether that takes float64, which is slow.
+- `amax`: `keras.ops.max` refuses an empty batch, and breaks `torch.compile`'s graph.
 - `custom_gradient(function)`: `function` gives one tensor, and a function from that
   tensor's gradient to a tuple of the inputs'. Higher derivatives go through both.
 - `compiled(function)`, for a pure and hashable function.

@@ -10,6 +10,7 @@ from jax import numpy as jnp
 from keras_caps.backend import Function, Tensor, Tensors, cores, native
 
 einsum = jnp.einsum
+amax = jnp.max
 
 
 def on_accelerator(x: Tensor = None) -> bool:

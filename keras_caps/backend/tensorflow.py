@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_caps.backend import Function, Tensor, Tensors, cores, native
 
 einsum = keras.ops.einsum
+amax = tf.reduce_max
 custom_gradient = tf.custom_gradient
 _exporting = contextvars.ContextVar("exporting", default=False)
 

@@ -13,6 +13,7 @@ from keras_caps.backend import Function, Tensor, Tensors, cores, native
 
 # Keras's own `einsum` would narrow float64.
 einsum = torch.einsum
+amax = torch.amax
 compiled = functools.lru_cache(maxsize=32)(torch.compile)
 
 

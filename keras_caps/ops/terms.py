@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from keras_caps import backend
 from keras_caps.backend import Function, Tensor, Tensors
 from keras_caps.ops import vectors
 
@@ -30,8 +31,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "is_not_positive": lambda x: ops.cast(x <= 0, x.dtype),
     "dot": lambda a, b: ops.sum(a * b, axis=-1),
     "total": lambda x: ops.sum(x, axis=-1, keepdims=True),
-    # On PyTorch, `ops.max` refuses an empty batch and breaks a compiled graph.
-    "largest": lambda x: ops.relu(ops.amax(x, axis=-1, keepdims=True)),
+    "largest": lambda x: ops.relu(backend.amax(x, -1, keepdims=True)),
 }
 # What each reduction leaves of the last axis.
 REDUCTIONS = {"dot": (), "total": (1,), "largest": (1,)}
