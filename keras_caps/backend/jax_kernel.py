@@ -38,7 +38,14 @@ def _run(*inputs: Tensor, plain: Function, kernel: Program | None, **_: Any) -> 
     if kernel is None:
         return list(plain(*inputs))
     device = jax.devices("cpu")[0] if jax.default_backend() != "cpu" else None
-    return [jax.device_put(x, device) for x in kernel(*map(np.asarray, inputs))]
+    outputs = (jax.device_put(x, device) for x in kernel(*map(np.asarray, inputs)))
+    return [*inputs[: kernel.handed_on], *outputs]
+
+
+def _foreign_call(kernel: Program, types: tuple, *inputs: Tensor) -> Tensors:
+    outputs = [jax.ShapeDtypeStruct(*pair) for pair in types[kernel.handed_on :]]
+    found = jax.ffi.ffi_call(_target(kernel), outputs)(*inputs)
+    return *inputs[: kernel.handed_on], *found
 
 
 def _lower(
@@ -51,8 +58,7 @@ def _lower(
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export
     ):
-        results = [jax.ShapeDtypeStruct(*pair) for pair in types]
-        function = jax.ffi.ffi_call(_target(kernel), results)
+        function = functools.partial(_foreign_call, kernel, types)
     return mlir.lower_fun(function)(context, *inputs)
 
 
@@ -95,7 +101,9 @@ def _for_shapes(
     forward: Program, backward: Program, plain: Function, shapes: tuple
 ) -> Function:
     outputs = program.checked_shapes(forward, shapes)
-    *results, saved = types = list(zip(outputs, forward.output_dtypes, strict=True))
+    types = [(shape, "float32") for shape in shapes[: forward.handed_on]]
+    types += zip(outputs, forward.output_dtypes, strict=True)
+    *results, saved = types
     count = len(shapes)
 
     def plain_forward(*inputs: Tensor) -> Tensors:

@@ -17,7 +17,8 @@ _TYPES = {"float32": "f32", "int32": "i32"}
 
 def as_op(kernel: Program, *inputs: Tensor) -> Tensors:
     graph = tf.compat.v1.get_default_graph()
-    return tuple(graph.create_op(_op_type(kernel), list(inputs)).outputs)
+    op = graph.create_op(_op_type(kernel), list(inputs))
+    return *inputs[: kernel.handed_on], *op.outputs
 
 
 @compiler.once
@@ -84,16 +85,15 @@ def in_xla(kernel: Program, *inputs: Tensor) -> Tensors:
 
     shapes = kernel.output_shapes([sizes(x) for x in inputs])
     empties = [tf.zeros([tf.cast(n, "int64") for n in (*shape, 0)]) for shape in shapes]
-    return tuple(
-        call_module(
-            [*inputs, *empties],
-            version=9,
-            module=_xla_module(kernel, tuple(map(len, shapes))),
-            Tout=kernel.output_dtypes,
-            Sout=[[None] * len(shape) for shape in shapes],
-            platforms=["CPU"],
-        )
+    outputs = call_module(
+        [*inputs, *empties],
+        version=9,
+        module=_xla_module(kernel, tuple(map(len, shapes))),
+        Tout=kernel.output_dtypes,
+        Sout=[[None] * len(shape) for shape in shapes],
+        platforms=["CPU"],
     )
+    return *inputs[: kernel.handed_on], *outputs
 
 
 def with_body(plain: Any, fast: Any) -> Callable[..., Tensors]:

@@ -175,10 +175,9 @@ def _in_process(plain: Function, fast: _Kernel | _Ops) -> Function:
     def run(back: bool, count: int, tensors: Tensors) -> Tensors:
         if tf.executing_eagerly():
             assert isinstance(fast, _Kernel)
-            results = (fast.backward if back else fast.forward)(
-                *map(np.asarray, tensors)
-            )
-            return tuple(map(tf.convert_to_tensor, results))
+            program = fast.backward if back else fast.forward
+            outputs = map(tf.convert_to_tensor, program(*map(np.asarray, tensors)))
+            return *tensors[: program.handed_on], *outputs
         shapes = [x.shape for x in tensors]
         if back:
             shapes[count] = [None]

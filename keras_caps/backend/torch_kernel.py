@@ -93,6 +93,11 @@ def _register_backward(forward_name: str) -> str:
     return name
 
 
+@torch.compiler.assume_constant_result
+def _handed_on(name: str) -> int:
+    return _programs[name].handed_on
+
+
 def _pull_back(function: Function, inputs: Tensors, upstream: Tensors) -> Tensors:
     return torch.func.vjp(function, *inputs)[1](tuple(upstream))
 
@@ -102,7 +107,8 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(name: str, *inputs: Tensor) -> Tensors:
-        return tuple(torch.ops.keras_caps.run(name, inputs))
+        handed_on = [x.view_as(x) for x in inputs[: _handed_on(name)]]
+        return *handed_on, *torch.ops.keras_caps.run(name, inputs)
 
     @staticmethod
     def setup_context(context: Any, arguments: tuple, results: Tensors) -> None:

@@ -34,7 +34,15 @@ class Program:
 
     Only the ranks of the arrays are compiled in, so their sizes may be unknown until
     the program runs. `errors` and `output_shapes` are traced too, or called on ints.
+
+    Attributes:
+        handed_on: So many of the first inputs are results too, before the outputs. The
+            framework hands them on with no copy.
     """
+
+    @property
+    def handed_on(self) -> int:
+        return 0
 
     @property
     def inputs(self) -> list[tuple[int, str]]:

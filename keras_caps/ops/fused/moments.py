@@ -1,7 +1,7 @@
 """The kernel of `ops.moments`. A task is an example, and lanes run along a vector.
 
-The vectors pass through it even where they are not scaled. It then adds up their
-gradients itself, several times faster than a TensorFlow graph does.
+The vectors are a result even where they are not scaled. The backward pass then adds up
+their gradients itself, several times faster than a TensorFlow graph does.
 """
 
 import dataclasses
@@ -147,18 +147,23 @@ class Forward(_Pass):
         return [(self.vectors_rank, "float32"), (self.activation_rank, "float32")]
 
     @property
+    def handed_on(self) -> int:
+        return 0 if self.rescaling.scales_vectors else 1
+
+    @property
     def output_dtypes(self) -> list[str]:
-        return ["float32"] * (2 + self._size_count) + ["int32"]
+        return ["float32"] * (2 + self._size_count - self.handed_on) + ["int32"]
 
     def output_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
-        return [*self._result_shapes(shapes), (1,)]
+        return [*self._result_shapes(shapes)[self.handed_on :], (1,)]
 
     def trace(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         ir.store(outputs[-1].address, 0, "i32")  # The backward pass needs nothing.
         for number, example in self._examples(inputs):
-            vectors, activation, *sizes = (_own(x, number) for x in outputs[:-1])
+            results = (*inputs[: self.handed_on], *outputs[:-1])
+            vectors, activation, *sizes = (_own(x, number) for x in results)
             vector_factor, factor = example.factors()
-            for at, count in blocks.spans(example.floats):
+            for at, count in () if self.handed_on else blocks.spans(example.floats):
                 scaled = example.vectors.at(at).read(count) * vector_factor
                 vectors.at(at).write(scaled, count)
             for at, count in blocks.spans(example.children):
