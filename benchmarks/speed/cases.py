@@ -13,6 +13,7 @@ import numpy as np
 import keras_caps
 from benchmarks.speed import baselines
 from benchmarks.speed.names import OURS, SPECS, Spec
+from keras_caps.layers.scaled_routing import ScaledRouting
 
 
 @dataclasses.dataclass
@@ -47,7 +48,9 @@ class Case:
                 return algorithm.reference(children, *tensors)[:2]
             return baseline(algorithm, baselines.inputs_of(children), *tensors)
 
-        return mock.patch.object(type(self.routing), "run", run)
+        # A baseline cannot measure the votes as it routes, so that is done before it.
+        scaled = ScaledRouting._route_scaled
+        return mock.patch.multiple(type(self.routing), run=run, _route_scaled=scaled)
 
     def add(self, name: str, baseline: Callable | None) -> None:
         def contender(*tensors: Any, **options: Any) -> Any:

@@ -129,10 +129,8 @@ class ScaledRouting(Publishable, Routing):
         if self.as_published:
             return super()._route_rows(geometry, pose, activation, leading, training)
         options = Options(self.compute_path, jit_compile=self.jit_compile)
-        rescaling = self._rescaling(geometry, activation.shape[-1])
-        pose, activation, *sizes = rescale(rescaling, pose, activation, options)
-        pose, measure, *couplings = super()._route_rows(
-            geometry, pose, activation, leading, training
+        (pose, measure, *couplings), sizes = self._route_scaled(
+            geometry, pose, activation, leading, training, options
         )
 
         def activate(pose: Tensor, measure: Tensor, *measured: Tensor) -> Tensors:
@@ -140,8 +138,23 @@ class ScaledRouting(Publishable, Routing):
             logit = self._logit(measure, sizes, training)
             return (self._activation(pose, logit, sizes),)
 
-        rows = pose, measure, *scaling.for_each_row(Sizes(*sizes), geometry, leading)
+        rows = pose, measure, *scaling.for_each_row(sizes, geometry, leading)
         return pose, *rowwise(activate, rows, options), *couplings
+
+    def _route_scaled(
+        self,
+        geometry: Geometry,
+        pose: Tensor,
+        activation: Tensor,
+        leading: tuple,
+        training: bool | None,
+        options: Options,
+    ) -> tuple[Tensors, Sizes]:
+        """The algorithm's results for children of a standard size, and their sizes."""
+        rescaling = self._rescaling(geometry, activation.shape[-1])
+        pose, activation, *sizes = rescale(rescaling, pose, activation, options)
+        results = super()._route_rows(geometry, pose, activation, leading, training)
+        return results, Sizes(*sizes)
 
     def _rescaling(self, geometry: Geometry, types: int) -> Rescaling:
         shares = self._shares_transform

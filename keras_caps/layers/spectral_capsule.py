@@ -4,15 +4,16 @@ import keras
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.layers import annealing
+from keras_caps.layers import annealing, scaling
 from keras_caps.layers.base import saveable
 from keras_caps.layers.residual_transform import ResidualTransform
-from keras_caps.layers.scaled_routing import (
-    ScaledRouting,
-)
+from keras_caps.layers.scaled_routing import ScaledRouting
 from keras_caps.layers.scaling import Sizes, reciprocal
 from keras_caps.ops import Children, checks, terms
-from keras_caps.ops.routings.spectral import SOLVERS, Spectral
+from keras_caps.ops.geometry import Geometry
+from keras_caps.ops.routings.spectral import SOLVERS, MeasuringSpectral, Spectral
+from keras_caps.ops.rowwise import rowwise
+from keras_caps.ops.select import Options
 
 _THRESHOLD = 0.25
 # The part of a residual transform's votes that its starting bias makes up.
@@ -108,6 +109,38 @@ class SpectralCapsule(ScaledRouting):
         if not self.as_published:
             return pose, ratio, *couplings
         return pose, ops.sigmoid(self._sharpened(ratio, training)), *couplings
+
+    def _route_scaled(
+        self,
+        geometry: Geometry,
+        pose: Tensor,
+        activation: Tensor,
+        leading: tuple,
+        training: bool | None,
+        options: Options,
+    ) -> tuple[Tensors, Sizes]:
+        if not self._takes_votes:
+            return super()._route_scaled(
+                geometry, pose, activation, leading, training, options
+            )
+        # The scale of the votes changes neither a pose nor a ratio. So they are
+        # measured as they are routed, which saves two passes over the largest tensor.
+        children = self._children(geometry, pose, activation, leading)
+        algorithm = MeasuringSpectral(self.solver)
+        pose, measures, *couplings = self.run(algorithm, children, training=training)
+        shape = *leading, self.num_capsules, 3
+        ratio, *squares = ops.unstack(ops.reshape(measures, shape), 3, axis=-1)
+        weights = [
+            ops.sum(x, 1, keepdims=True) for x in (activation, ops.square(activation))
+        ]
+
+        def sizes(total: Tensor, squared: Tensor, *squares: Tensor) -> Tensors:
+            entries = self.num_capsules * self.capsule_dim
+            sums = total, squared, *(terms.total(x) / entries for x in squares)
+            return scaling.measure(sums, geometry, activation.shape[-1], False)[-1]
+
+        measured = Sizes(*rowwise(sizes, (*weights, *squares), options))
+        return (pose, ratio, *couplings), measured
 
     def _sharpened(self, ratio: Tensor, training: bool | None) -> Tensor:
         start = 10.0 if self.as_published else 5.0

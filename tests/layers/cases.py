@@ -187,6 +187,7 @@ CASES = {
         DENSE,
         np_layers.dense,
     ),
+    "spectral-given-votes": Case(spectral, VOTES, np_layers.dense, has_kernel=False),
     "em": Case(of(kc.EMRouting, 3, 5, return_couplings=True), DENSE, np_layers.dense),
     "em-given-votes": Case(em, VOTES, np_layers.dense, has_kernel=False),
     "dynamic": Case(

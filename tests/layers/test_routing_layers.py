@@ -285,6 +285,17 @@ def test_given_votes_are_routed_with_no_transform(name):
     assert_all_close(scaled(case.inputs()), case.expected(scaled, case.inputs()), 3e-4)
 
 
+@pytest.mark.parametrize("path", ["kernel", "portable"])
+def test_spectral_routing_measures_given_votes_of_any_scale(path):
+    case = cases.CASES["spectral-given-votes"]
+    _, layer = case.model(compute_path=path)
+    votes, activation = case.inputs()
+    for vote_scale, activation_scale in (1e-9, 1), (1e9, 1), (1e-4, 1e-6), (1e5, 1e4):
+        inputs = [votes * vote_scale, activation * activation_scale]
+        assert_all_close(layer(inputs), case.expected(layer, inputs), 3e-4)
+        assert_finite(checks.differentiate(layer, inputs)[2])
+
+
 def test_keras_initialisers_see_one_matrix_of_a_transform():
     layer = kc.LinearTransform(20, 16, kernel_initializer="he_normal")
     layer.build((None, 50, 8))

@@ -53,7 +53,7 @@ def test_an_absent_child_has_no_share_and_an_empty_parent_has_none(path):
 
 
 def kinds():
-    for kind in KINDS[1:]:
+    for kind in KINDS:
         for transform in "linear", "residual":
             quick = (kind, transform) in [("class", "linear"), ("conv1d", "residual")]
             marks = [] if quick and BACKEND == "tensorflow" else [pytest.mark.slow]

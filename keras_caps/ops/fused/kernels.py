@@ -15,6 +15,7 @@ class Kernels:
     """The kernel path of `algorithm`, whose tensors are its *settings*.
 
     Attributes:
+        measures: The numbers that each parent has in the result `activation`.
         independent_parents: No parent depends on another, so given votes can make each
             parent a row of its own.
         settings_by_child: The settings have a row for each child, as the transform's
@@ -25,6 +26,7 @@ class Kernels:
     """
 
     algorithm: Any
+    measures: int = 1
     independent_parents: ClassVar[bool] = False
     settings_by_child: ClassVar[bool] = False
     bundle_vectors: ClassVar[int] = 1280

@@ -110,6 +110,10 @@ class Routing:
     window: Window | None
     normalizes: bool
 
+    @property
+    def measures_in_row(self) -> int:
+        return self.sizes.parents * self.kernels.measures
+
     def rows(self, shapes: Sequence[Shape]) -> Rows:
         if self.window:
             return WindowRows(shapes[1], self.window, self.sizes.child_dim)
@@ -123,7 +127,8 @@ class Routing:
 
     def result_shapes(self, rows: Rows) -> list[Shape]:
         first = rows.count // (self.parents // self.sizes.parents), self.parents
-        shapes = [(*first, self.sizes.dim), first, (*first, rows.children)]
+        measures = first[0], self.parents * self.kernels.measures
+        shapes = [(*first, self.sizes.dim), measures, (*first, rows.children)]
         return shapes[: 2 + self.sizes.couplings]
 
     def errors(self, shapes: Sequence[Shape]) -> Iterator[tuple[Whole, str]]:
@@ -249,9 +254,8 @@ class Forward(Program):
                 for tile in wave.tiles():
                     lines = tile.lines(pose, sizes.parents * sizes.dim)
                     from_lanes(tile.saved.pose, lines)
-                    from_lanes(
-                        tile.saved.activation, tile.lines(activation, sizes.parents)
-                    )
+                    lines = tile.lines(activation, routing.measures_in_row)
+                    from_lanes(tile.saved.activation, lines)
         ir.store(saved.address, saves, "i32")
 
 
@@ -325,7 +329,7 @@ class Backward(Program):
                 for tile in wave.tiles():
                     lines = tile.lines(pose, sizes.parents * sizes.dim)
                     tile.read_gradient(lines, tile.grad.pose)
-                    lines = tile.lines(activation, sizes.parents)
+                    lines = tile.lines(activation, routing.measures_in_row)
                     tile.read_gradient(lines, tile.grad.activation)
                 routing.kernels.backward(wave)
                 sums.back_to_children(wave)

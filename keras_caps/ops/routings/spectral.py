@@ -110,6 +110,46 @@ class Spectral(Algorithm):
         return SpectralKernels(self) if self.solver == "auto" else None
 
 
+@dataclasses.dataclass(frozen=True)
+class MeasuringSpectral(Spectral):
+    """Gives three numbers for each parent, in a row of `[batch, 3 * parents]`.
+
+    After the ratio come the weighted votes' sum of squares and the squared length of
+    their sum. The kernel has both already, so it measures the votes at no cost.
+    """
+
+    def reference(self, children: Children, *tensors: Tensor) -> Tensors:
+        return _with_sizes(children, *super().reference(children))
+
+    def batch_first(self, children: Children, *tensors: Tensor) -> Tensors:
+        return _with_sizes(children, *super().batch_first(children))
+
+    def portable(self, votes: Votes) -> Routed:
+        routed = super().portable(votes)
+        sizes = ops.swapaxes(votes.map_matrices(_sizes), 1, 2)
+        measures = ops.concatenate([routed.activation[:, None], sizes], axis=1)
+        rows = 3 * votes.parents, ops.shape(measures)[-1]
+        return routed._replace(activation=ops.reshape(measures, rows))
+
+    def kernels(self) -> Any:
+        kernels = super().kernels()
+        return kernels and dataclasses.replace(kernels, measures=3)
+
+
+def _sizes(votes: Tensor) -> Tensor:
+    total = ops.sum(votes, axis=-2)
+    energy = ops.sum(dot(votes, votes), axis=-2)
+    return ops.concatenate([energy, dot(total, total)], axis=-1)
+
+
+def _with_sizes(
+    children: Children, pose: Tensor, ratio: Tensor, couplings: Tensor
+) -> Tensors:
+    batch, parents = ops.shape(ratio)
+    measures = ops.concatenate([ratio[..., None], _sizes(children.weighted_votes)], -1)
+    return pose, ops.reshape(measures, (batch, 3 * parents)), couplings
+
+
 # The solvers below return the pose and the ratio as one tensor, with its gradient.
 
 

@@ -31,6 +31,9 @@ from keras_caps.ops.fused.wave import Wave
 from keras_caps.ops.routings.spectral import CLEAR_OF_ROUNDING, fixed_direction
 from keras_caps.ops.top_eigenpair import SMALLEST_TRACE, SQUARINGS
 
+# The measures of a parent. Only `MeasuringSpectral` has the last two.
+_RATIO, _ENERGY, _TOGETHER = range(3)
+
 
 def _inverse(x: Lanes) -> Lanes:
     return where(x < SMALLEST_TRACE, 0, 1 / x)
@@ -74,7 +77,8 @@ def _powers(
 
 def _inverse_singular_value(bundle: Bundle, p: Whole) -> Lanes:
     saved = bundle.saved
-    return inverse_root(saved.activation[p] * _trace(bundle.sizes.dim, saved.gram[p]))
+    energy = _trace(bundle.sizes.dim, saved.gram[p])
+    return inverse_root(saved.activation[p, _RATIO] * energy)
 
 
 def _left_vector(bundle: Bundle) -> Array:
@@ -112,14 +116,18 @@ class SpectralKernels(Kernels):
     def saved_for_backward(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
         parents, dim = sizes.parents, sizes.dim
         return SimpleNamespace(
-            gram=new(parents, dim, dim), pose=new(parents, dim), activation=new(parents)
+            gram=new(parents, dim, dim),
+            total=new(parents, dim),
+            pose=new(parents, dim),
+            activation=new(parents, self.measures),
         )
 
     def backward_scratch(self, new: Arena, sizes: Sizes, steps: Whole) -> Any:
         """`turn` is as in `top_eigenpair.Eigenpair`."""
         return SimpleNamespace(
             pose=new(sizes.parents, sizes.dim),
-            activation=new(sizes.parents),
+            activation=new(sizes.parents, self.measures),
+            shrink=new(sizes.parents),
             turn=new(sizes.parents, sizes.dim),
             coupled_mean=new(sizes.parents),  # of the couplings' gradient
         )
@@ -146,18 +154,22 @@ class SpectralKernels(Kernels):
                 put = blocks.adding_to(bundle.sums.gram[p])
                 blocks.gram(dim, bundle.count, weighted, put)
         for tile, p in wave.parents():
-            gram, pose = tile.saved.gram[p], tile.saved.pose[p]
+            saved = tile.saved
+            gram, total, measures = saved.gram[p], saved.total[p], saved.activation[p]
             tile.add_up(lambda sums: sums.gram[p], dim * dim, gram)
-            tile.add_up(lambda sums: sums.total[p], dim, pose)
-            tile.saved.activation[p] = self._solve(dim, gram, pose)
+            tile.add_up(lambda sums: sums.total[p], dim, total)
+            measures[_RATIO] = self._solve(dim, gram, total, saved.pose[p])
+            if self.measures > 1:
+                measures[_ENERGY] = _trace(dim, gram)
+                measures[_TOGETHER] = blocks.dot(dim, total, total)
         for bundle in wave.bundles() if wave.sizes.couplings else ():
             table = _left_vector(bundle)
             for p, j in bundle.cells():
                 table[p, j] *= table[p, j]
             bundle.return_couplings(table)
 
-    def _solve(self, dim: int, gram: Array, pose: Array) -> Lanes:
-        """Replaces `pose`, the sum of the votes, by the top vector. Gives its share."""
+    def _solve(self, dim: int, gram: Array, total: Array, pose: Array) -> Lanes:
+        """Writes the top vector, on the side of `total`, to `pose`. Gives its share."""
         scale, powers = _inverse(_trace(dim, gram)), scratch(2, dim, dim)
         list(_powers(dim, gram, scale, powers))
         power, vectors = powers[SQUARINGS % 2], scratch(2, dim)
@@ -175,9 +187,9 @@ class SpectralKernels(Kernels):
         vector = vectors[1]
         shrink = sqrt(_inverse(blocks.dot(dim, vector, vector)))
 
-        along = blocks.dot(dim, vector, pose) * shrink
+        along = blocks.dot(dim, vector, total) * shrink
         relative, absolute = CLEAR_OF_ROUNDING
-        margin = along * along - relative * blocks.dot(dim, pose, pose)
+        margin = along * along - relative * blocks.dot(dim, total, total)
         fixed = blocks.dot(dim, vector, constants([*map(fixed_direction, range(dim))]))
         shrink = where(
             where(margin * scale > absolute, along, fixed) < 0, -shrink, shrink
@@ -216,7 +228,7 @@ class SpectralKernels(Kernels):
         for tile, p in wave.parents():
             saved, grad = tile.saved, tile.grad
             powers, applied = scratch(2, dim, dim), scratch(dim)
-            pose, share, turn = saved.pose[p], saved.activation[p], grad.turn[p]
+            pose, share, turn = saved.pose[p], saved.activation[p, _RATIO], grad.turn[p]
             scale, top = _inverse(_trace(dim, saved.gram[p])), Variable(share)
             _orthogonal(dim, grad.pose[p], pose, turn)
             # 1 / (1 - q) = (1 + q)(1 + q^2)(1 + q^4)...
@@ -228,11 +240,13 @@ class SpectralKernels(Kernels):
                 top.set(top * top * factor)
             _orthogonal(dim, turn, pose, turn, _inverse(share))
             # From here on, the gradient of a weighted vote `y` is
-            # `<y, turn> pose + <y, pose> turn - grad.activation * y`.
-            grad_share = grad.activation[p]
+            # `<y, turn> pose + <y, pose> turn - shrink * y`, and that of `_TOGETHER`.
+            grad_share = grad.activation[p, _RATIO]
             for i in loop(dim):
                 turn[i] = (turn[i] + grad_share * pose[i]) * scale
-            grad.activation[p] = 2 * grad_share * share * scale
+            grad.shrink[p] = 2 * grad_share * share * scale
+            if self.measures > 1:
+                grad.shrink[p] -= 2 * grad.activation[p, _ENERGY]
 
     def vote_gradients(self, bundle: Bundle, grad_activation: Array) -> None:
         pose, turn = bundle.saved.pose, bundle.grad.turn
@@ -242,12 +256,15 @@ class SpectralKernels(Kernels):
             activation, change = bundle.activation[j], [Variable(), Variable()]
             pose_factor = along_turn[p, j] * activation
             turn_factor = along_pose[p, j] * activation
-            shrink = bundle.grad.activation[p] * activation
+            shrink = bundle.grad.shrink[p] * activation
             if direct is not None:
                 pose_factor = pose_factor + direct[p, j]
             for d in sums:
                 grad_weighted = pose_factor * pose[p, d] - shrink * vote[d]
                 grad_weighted = grad_weighted + turn_factor * turn[p, d]
+                if self.measures > 1:
+                    together = 2 * bundle.grad.activation[p, _TOGETHER]
+                    grad_weighted = grad_weighted + together * bundle.saved.total[p, d]
                 change[d % 2] += grad_weighted * vote[d]
                 sums[d].set(grad_weighted * activation)
             grad_activation[j] += change[0] + change[1]
