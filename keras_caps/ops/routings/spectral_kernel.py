@@ -106,7 +106,7 @@ def _grad_along_pose(bundle: Bundle) -> Array:
 
 class SpectralKernels(Kernels):
     independent_parents = True
-    bundle_vectors = 2560
+    bundle_vectors = 5120
     fewest_in_bundle = 16
     sweeps = 1
 
