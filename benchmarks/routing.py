@@ -20,7 +20,7 @@ import pandas as pd
 from speed.names import CASES, EMPTY, OURS
 
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
-PARTS = ("speed", "single", "threads", "tasks", "onnx", "memory", "scaling")
+PARTS = ("speed", "single", "predict", "threads", "tasks", "onnx", "memory", "scaling")
 # `speed/__init__.py` reads the first of these for the kernels.
 WITHOUT_AVX512 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -121,6 +121,12 @@ def speed(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
 def single(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
     table = _runs(backend, "speed", flags, batches=[1], **_layer_options(flags))
     _show_lowest(f"{backend}, one example, forward", table)
+    return table
+
+
+def predict(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
+    table = _runs(backend, "predict", flags)
+    _show_lowest(f"{backend}, one example, `predict_on_batch`", table)
     return table
 
 
@@ -236,7 +242,7 @@ def main() -> None:
         os.environ |= WITHOUT_AVX512
     parts = {
         part.__name__: part
-        for part in (speed, single, threads, tasks, onnx, memory, scaling)
+        for part in (speed, single, predict, threads, tasks, onnx, memory, scaling)
     }
     for backend in flags.backends:
         for name in flags.parts:

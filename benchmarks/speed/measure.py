@@ -21,8 +21,16 @@ import numpy as np
 from benchmarks.speed.baselines import BASELINES
 from benchmarks.speed.cases import Case, make_case
 from benchmarks.speed.names import CASES, OURS, SPECS
-from benchmarks.speed.race import Row, interleaved, largest_error, race, seconds_of
-from benchmarks.speed.steps import BACKEND, MODES, make_step
+from benchmarks.speed.race import (
+    Row,
+    interleaved,
+    largest_error,
+    modes,
+    race,
+    seconds_of,
+    tracing_in,
+)
+from benchmarks.speed.steps import BACKEND, MODES, Step, make_step
 from keras_caps import backend
 
 
@@ -105,41 +113,83 @@ def tasks(cases: list[str], batches: list[int]) -> list[Row]:
     return rows
 
 
-def _in_onnx_runtime(case: Case, routing: str, contender: str) -> Callable[[], Any]:
-    import onnxruntime
-
-    (pose, activation, *_), variable = case.tensors, case.routing.share_transform
+def _model(case: Case) -> keras.Model:
+    """With a shared transform, the model takes any number of children."""
+    variable = case.routing.share_transform
     inputs = [
         keras.Input((None, *x.shape[2:]) if variable else x.shape[1:])
-        for x in (pose, activation)
+        for x in case.tensors[:2]
     ]
-    baseline = case.routed_by(BASELINES.get(routing))
-    with contextlib.nullcontext() if contender == OURS else baseline:
-        model = keras.Model(inputs, case.layer(inputs))
-        model([pose, activation])
-        with tempfile.TemporaryDirectory() as folder:
-            model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
-            session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    return keras.Model(inputs, case.layer(inputs))
+
+
+def _routed_as(contender: str, case: Case, name: str) -> Any:
+    if contender == OURS:
+        return contextlib.nullcontext()
+    return case.routed_by(BASELINES.get(SPECS[name].routing))
+
+
+def _in_onnx_runtime(case: Case) -> Step:
+    import onnxruntime
+
+    model = _model(case)
+    model(case.tensors[:2])
+    with tempfile.TemporaryDirectory() as folder:
+        model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
     names = [given.name for given in session.get_inputs()]
-    return lambda: session.run(None, dict(zip(names, (pose, activation), strict=True)))
+    return lambda: session.run(None, dict(zip(names, case.tensors[:2], strict=True)))
+
+
+def _in_keras(case: Case, mode: str) -> Step:
+    model = _model(case)
+    model.compile(jit_compile=mode.startswith("xla"))
+    step = functools.partial(model.predict_on_batch, case.tensors[:2])
+    with tracing_in(mode):
+        step()
+    return step
+
+
+def _served(
+    name: str, steps: dict[tuple[str, str], Step], seconds: float, runs: int
+) -> list[Row]:
+    """Times one example, in a step for each contender and mode."""
+    ours, *others = (step() for step in steps.values())
+    error = max(largest_error(ours, other) for other in others)
+    if not error < 1e-2:
+        raise SystemExit(f"{name} differs from its baseline by {error}")
+    row = {"case": name, "batch": 1, "error": error}
+    return [
+        row | {"contender": who, "mode": mode, "run": run, "ms": ms}
+        for run in range(runs)
+        for (who, mode), ms in interleaved(steps, seconds).items()
+    ]
 
 
 def onnx(cases: list[str], seconds: float, runs: int) -> list[Row]:
-    """One example. With a shared transform, the model takes any number of children."""
+    """One example, in an exported model."""
+    rows = []
+    for name in cases:
+        case, steps = make_case(name, 1), {}
+        if "svd" in case.contenders:
+            continue  # ONNX has no decomposition, so there is no baseline.
+        for who in OURS, "einsum":
+            with _routed_as(who, case, name):
+                steps[who, ""] = _in_onnx_runtime(case)
+        rows += _served(name, steps, seconds, runs)
+    return rows
+
+
+def predict(cases: list[str], seconds: float, runs: int) -> list[Row]:
+    """One example, through `Model.predict_on_batch`."""
     rows = []
     for name in cases:
         case = make_case(name, 1)
-        if "svd" in case.contenders:
-            continue  # ONNX has no decomposition, so there is no baseline.
-        routing = SPECS[name].routing
-        steps = {who: _in_onnx_runtime(case, routing, who) for who in case.contenders}
-        error = largest_error(*(step() for step in steps.values()))
-        if not error < 1e-2:
-            raise SystemExit(f"{name} differs from its baseline by {error}")
-        row = {"case": name, "batch": 1, "mode": "", "error": error}
-        for run in range(runs):
-            for who, ms in interleaved(steps, seconds).items():
-                rows.append(row | {"contender": who, "run": run, "ms": ms})
+        steps: dict[tuple[str, str], Step] = {}
+        for who in OURS, "einsum":
+            with _routed_as(who, case, name):
+                steps |= {(who, x): _in_keras(case, x) for x in modes(case, who)}
+        rows += _served(name, steps, seconds, runs)
     return rows
 
 
@@ -181,6 +231,6 @@ def footprint(contender: str, mode: str, **shape: Any) -> list[Row]:
 
 if __name__ == "__main__":
     jobs: dict[str, Callable] = {
-        f.__name__: f for f in (speed, threads, tasks, onnx, footprint)
+        f.__name__: f for f in (speed, predict, threads, tasks, onnx, footprint)
     }
     print(json.dumps(jobs[sys.argv[1]](**json.loads(sys.argv[2]))))

@@ -1,5 +1,6 @@
 """Times a case's contenders in turns, after a check that they agree."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,14 +27,14 @@ def seconds_of(step: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    steps: Mapping[str, Callable[[], Any]], seconds: float, turn_seconds: float = 0.05
+    steps: Mapping[Any, Callable[[], Any]], seconds: float, turn_seconds: float = 0.05
 ) -> dict:
     """Each step's median in ms, over at least three rounds that take turns.
 
     A turn repeats a quick step, as training would. A shared machine has fast and slow
     spells, so steps are compared within a round, and scaled to the median one.
     """
-    samples: dict[str, list[float]] = {name: [] for name in steps}
+    samples: dict[Any, list[float]] = {name: [] for name in steps}
     end, rounds = time.perf_counter() + seconds, 0
     while rounds < 3 or time.perf_counter() < end:
         for name, step in steps.items():
@@ -65,11 +66,15 @@ def modes(case: Case, contender: str) -> tuple[str, ...]:
     return (*MODES, *[XLA_ALONE] * ("xla" in MODES))
 
 
+def tracing_in(mode: str) -> contextlib.AbstractContextManager:
+    if mode != XLA_ALONE:
+        return contextlib.nullcontext()
+    return mock.patch.object(select, "allows_kernel", lambda *_: False)
+
+
 def _step(function: Callable, case: Case, mode: str, backward: bool) -> Step:
     def called(*tensors: Any) -> Any:
-        if mode != XLA_ALONE:
-            return function(*tensors, training=backward)
-        with mock.patch.object(select, "allows_kernel", lambda *_: False):
+        with tracing_in(mode):
             return function(*tensors, training=backward)
 
     return make_step(called, case.tensors, mode.split()[0], backward)
