@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import threading
@@ -251,6 +252,33 @@ def test_memory_is_reused_only_once_no_view_of_it_is_left():
     del view
     assert memory.empty((999, 1000)).ctypes.data == address
     assert address % 64 == 0
+
+
+def page_flags(address):
+    """What Linux says of the memory at this address."""
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$",
+        Path("/proc/self/smaps").read_text(),
+        re.MULTILINE | re.DOTALL,
+    )
+    (flags,) = (x for a, b, x in mappings if int(a, 16) <= address < int(b, 16))
+    return flags.split()
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
+)
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="for TensorFlow")
+def test_a_very_large_result_of_xla_asks_for_huge_pages():
+    import tensorflow as tf
+
+    from keras_caps.backend.tensorflow_kernel import in_xla
+
+    pytest.importorskip("tensorflow", "2.22")
+    numbering = tf.function(lambda x: in_xla(program._NUMBERING, x), jit_compile=True)
+    result = np.asarray(memoryview(numbering(tf.zeros(2**23, "int32"))[0]))
+    np.testing.assert_array_equal(result, np.arange(2**23))
+    assert "hg" in page_flags(result.ctypes.data + result.nbytes // 2)
 
 
 def test_a_result_outlives_later_steps():

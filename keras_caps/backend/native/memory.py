@@ -5,6 +5,7 @@ Fresh pages from the system can cost more than all the routing that fills them.
 
 import ctypes
 import math
+import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from keras_caps.backend.native.ir import Counter, Index, Whole, load, store, whe
 _FEWEST_BYTES = 2**17
 MOST_IDLE_BYTES = 2**29
 _MOST_IDLE_ARRAYS = 64
+# From this size, the GNU C library takes fresh pages from the system for every array.
+_ALWAYS_FRESH_BYTES = 2**25
 # The words before an array: its size, the allocator's own address, and, while it is
 # idle, the next idle array.
 _SIZE, _ORIGIN, _NEXT = -8, -16, -24
@@ -33,6 +36,18 @@ def acquire(size: Whole) -> Index:
 
 def release(address: Whole) -> None:
     ir.call("keras_caps_release", address)
+
+
+def prefer_huge_pages(address: Index, size: Whole) -> None:
+    """For a large array that a framework has just allocated, and not yet written.
+
+    Linux then fills it with a few page faults, where it would take thousands.
+    """
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        compiler.provide_from(ctypes.CDLL(None), "madvise")
+        with when(_ALWAYS_FRESH_BYTES - 1, size):
+            first_page = (address // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+            ir.call("madvise", first_page, size - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def _define_acquire() -> None:

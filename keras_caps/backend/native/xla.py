@@ -5,9 +5,10 @@ those of the structures in `xla/ffi/api/c_api.h`, whose layout is stable.
 """
 
 import ctypes
+import math
 from collections.abc import Iterator
 
-from keras_caps.backend.native import compiler, ir
+from keras_caps.backend.native import compiler, ir, memory
 from keras_caps.backend.native.ir import Index, load, store, when
 from keras_caps.backend.native.program import OUT_OF_MEMORY, Buffer, Program
 
@@ -60,6 +61,8 @@ def handler(program: Program) -> int:
                 _fail(frame, _INVALID_ARGUMENT, message)
         ranks = [len(shape) for shape in program.output_shapes(shapes)]
         outputs = list(_buffers(load(frame + _OUTPUTS), ranks))
+        for output in outputs:
+            memory.prefer_huge_pages(output.address, 4 * math.prod(output.shape))
         with when(0, program.call(inputs, outputs)):
             _fail(frame, _RESOURCE_EXHAUSTED, OUT_OF_MEMORY)
     return compiler.load(module.source, "handle")[0]
