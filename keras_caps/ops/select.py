@@ -197,7 +197,14 @@ def _portable(
     )
     on_accelerator = not for_export and backend.on_accelerator(tensors[0])
     extras = options.couplings, options.objective, on_accelerator
-    if has_one_transform and type(transform) is Linear and algorithm.needs != "votes":
+    # On a GPU, folding takes more launches than making a block of votes does.
+    folds = (
+        has_one_transform
+        and type(transform) is Linear
+        and algorithm.needs != "votes"
+        and (not on_accelerator or shape.size > ACCELERATOR_BLOCK)
+    )
+    if folds:
         return Plan(algorithm, wiring, "shared", *extras)
     is_held_whole = shape.size <= MOST_BLOCKS_HELD * ACCELERATOR_BLOCK
     keeps_batch_first = (

@@ -1,5 +1,6 @@
 """What a routing would run on a GPU, found by telling the framework that it has one."""
 
+import functools
 from types import SimpleNamespace
 
 import keras
@@ -55,6 +56,13 @@ def test_only_the_transform_rounds_and_only_a_solver_is_widened(name, monkeypatc
     # The transform has one product, and two for its gradient.
     assert 2 <= found.count("float32") <= 3
     assert ("float64" in found) == (name in ("spectral", "self"))
+
+
+@on("tensorflow")
+def test_a_shared_transform_stays_in_float32_while_its_votes_are_few(monkeypatch):
+    show_tensorflow_a_gpu(monkeypatch)
+    layer = cases.ROUTINGS["dynamic"](transform="linear", share_transform=True)
+    assert {*products(layer)} == {"float32"}
 
 
 @on("tensorflow")
@@ -165,10 +173,12 @@ def test_on_pytorch_a_widened_solver_stays_wide(monkeypatch):
     assert dtypes == {torch.float64}
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 @every_routing
-@pytest.mark.sampled("dynamic")
-def test_the_form_for_a_gpu_gives_the_kernels_results(name, monkeypatch):
-    case = cases.Case(cases.ROUTINGS[name], cases.DENSE, None)
+@pytest.mark.sampled("dynamic-own", "dynamic-shared")
+def test_the_form_for_a_gpu_gives_the_kernels_results(name, shared, monkeypatch):
+    make = functools.partial(cases.ROUTINGS[name], share_transform=shared)
+    case = cases.Case(make, cases.DENSE, None)
     (_, layer), inputs = case.model(), case.inputs(8)
     expected = checks.differentiate(layer, inputs)
     for function in "on_accelerator", "widens_products":

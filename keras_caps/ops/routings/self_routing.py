@@ -26,6 +26,7 @@ class SelfRouted(Algorithm):
     """
 
     needs = "children"
+    suits_accelerators = True
 
     def reference(self, children: Children, *tensors: Tensor) -> Tensors:
         (kernel, bias), child_pose = tensors, children.pose
