@@ -21,6 +21,8 @@ from speed.names import CASES, EMPTY, OURS
 
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
 PARTS = ("speed", "single", "predict", "threads", "tasks", "onnx", "memory", "scaling")
+# These parts put a baseline into a model as it is traced, and PyTorch traces nothing.
+ONLY_ON = {"onnx": ["tensorflow"], "predict": ["tensorflow", "jax"]}
 # `speed/__init__.py` reads the first of these for the kernels.
 WITHOUT_AVX512 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -83,7 +85,7 @@ def _ratios(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _show_lowest(title: str, table: pd.DataFrame) -> None:
-    rows, has_modes = [], table["mode"].nunique() > 1
+    rows, has_modes = [], table["mode"][table.contender == OURS].nunique() > 1
     for _, found in _ratios(table).iterrows():
         row = {"Case": CASES[found.case], "Batch": found.batch, OURS: f"{found.ms:.3g}"}
         if has_modes:
@@ -246,7 +248,7 @@ def main() -> None:
     }
     for backend in flags.backends:
         for name in flags.parts:
-            if name == "onnx" and backend != "tensorflow":
+            if backend not in ONLY_ON.get(name, MODES):
                 continue
             table = parts[name](backend, flags)
             table.to_csv(flags.out / f"{name}-{backend}.csv", index=False)

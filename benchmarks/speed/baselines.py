@@ -219,7 +219,7 @@ def inverted_attention(
     total = ops.sum(votes, axis=2) / votes.shape[1]
     for remaining in reversed(range(algorithm.iterations)):
         mean, variance = ops.moments(total, [-1], keepdims=True)
-        pose = (total - mean) * ops.rsqrt(variance + 1e-5) * gamma + beta
+        pose = (total - mean) * ops.rsqrt(variance + algorithm.epsilon) * gamma + beta
         if remaining:
             total = _pool(
                 _softmax(_agree(votes, pose / math.sqrt(gamma.shape[0]))), votes
