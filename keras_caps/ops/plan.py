@@ -184,9 +184,8 @@ class Plan:
     def _results(self, votes: Votes, settings: Sequence[Tensor]) -> Tensors:
         routed = self.algorithm.portable(votes, *settings)
         results = [routed.pose, routed.activation]
-        for wanted, compute in zip(
-            (self.couplings, self.objective), routed[2:], strict=True
-        ):
-            if wanted and compute:
-                results.append(compute())
+        if self.couplings and routed.couplings:
+            results.append(routed.couplings())
+        if self.objective and routed.objective:
+            results.append(routed.objective())
         return tuple(batch_first(x) for x in results)
