@@ -79,7 +79,8 @@ def measure(
     squared_reach = count = root_count * root_count
     if isinstance(geometry, Window):
         children = geometry.transforms(types)
-        count = 0 * total + children
+        # This is `children` in every row. LiteRT's converter fails on `0 * count`.
+        count = terms.maximum(-count, children)
         # The children in a window are neighbours: neither alike nor unrelated.
         squared_reach = count * (math.sqrt(children) if shares_transform else 1)
     elif together:
