@@ -10,7 +10,7 @@ from keras_caps.layers.scaled_routing import (
     log_odds,
 )
 from keras_caps.layers.scaling import Sizes
-from keras_caps.ops import Children, checks
+from keras_caps.ops import Children, checks, terms
 from keras_caps.ops.routings.inverted_attention import InvertedAttention
 
 
@@ -113,5 +113,5 @@ class InvertedAttentionRouting(IterativeRouting):
 
     def _activation(self, pose: Tensor, logit: Tensor, sizes: Sizes) -> Tensor:
         activation = super()._activation(pose, logit, sizes)
-        # Without a head, the product keeps a NaN and gives each weight a gradient.
-        return activation if self.use_head else 1 + 0 * activation
+        # Without a head, the ones keep a NaN and give each weight a gradient.
+        return activation if self.use_head else terms.full_like(activation, 1)

@@ -79,8 +79,7 @@ def measure(
     squared_reach = count = root_count * root_count
     if isinstance(geometry, Window):
         children = geometry.transforms(types)
-        # This is `children` in every row. LiteRT's converter fails on `0 * count`.
-        count = terms.maximum(-count, children)
+        count = terms.full_like(count, children)
         # The children in a window are neighbours: neither alike nor unrelated.
         squared_reach = count * (math.sqrt(children) if shares_transform else 1)
     elif together:

@@ -168,3 +168,12 @@ log, sigmoid = map(_operation, ("log", "sigmoid"))
 inverse_root, is_not_positive = map(_operation, ("inverse_root", "is_not_positive"))
 # These reduce the last axis, and only `dot` drops it. `largest` is at least 0.
 dot, total, largest = map(_operation, REDUCTIONS)
+
+
+def full_like(x: Tensor, value: float) -> Tensor:
+    """The value, or NaN where `x` is NaN. It gives `x` a gradient of zero.
+
+    LiteRT's converter would make `0 * x + value` a constant of an unknown batch size,
+    and then fail.
+    """
+    return relu(-(x * x)) + value

@@ -53,10 +53,19 @@ LARGE = {
         None,
     ),
 }
+# Their activations are a constant, which a converter must not give a fixed size.
+CONSTANT = {
+    name: Case(
+        of(kc.InvertedAttentionRouting, 3, 4, use_head=False, as_published=published),
+        capsules(6, 4),
+        None,
+    )
+    for name, published in {"headless": False, "headless-published": True}.items()
+}
 
 
 def cases_and_forms():
-    for name, form in itertools.product(CASES | LARGE, RUNTIMES):
+    for name, form in itertools.product(CASES | LARGE | CONSTANT, RUNTIMES):
         # A SavedModel holds any op that converts, so only its ways of routing differ.
         quick = name not in REPEATS
         if form == "tf_saved_model":
@@ -71,7 +80,7 @@ def test_export(name, form, tmp_path):
     file_name, run, packages = RUNTIMES[form]
     for package in packages:
         pytest.importorskip(package)
-    case = (CASES | LARGE)[name]
+    case = (CASES | LARGE | CONSTANT)[name]
     model, _ = case.model()
     inputs = case.inputs()
     expected = arrays(model(packed(inputs)))

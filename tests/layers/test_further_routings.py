@@ -144,3 +144,15 @@ def test_the_number_of_interests_follows_the_historys_length():
 def test_a_senseless_argument_is_explained(make):
     with pytest.raises(ValueError, match=r"(?s)[Ee]xpect.*Received"):
         make()
+
+
+@pytest.mark.parametrize("path", ["kernel", "portable", "reference"])
+@pytest.mark.parametrize("published", [False, True])
+def test_without_a_head_activations_are_1_unless_a_pose_is_nan(published, path):
+    poses = np.float32(np.random.default_rng(0).normal(size=(9, 6, 4)))
+    poses[0, 0, 0] = np.nan
+    layer = kc.InvertedAttentionRouting(
+        3, 4, use_head=False, as_published=published, compute_path=path
+    )
+    expected = np.repeat([[np.nan]] + [[1]] * 8, 3, axis=1)
+    np.testing.assert_array_equal(arrays(layer(poses))[1], expected)

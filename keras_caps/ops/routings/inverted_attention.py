@@ -10,7 +10,7 @@ from typing import Any
 from keras import ops
 
 from keras_caps.backend import Tensor, Tensors
-from keras_caps.ops import checks
+from keras_caps.ops import checks, terms
 from keras_caps.ops.algorithm import Algorithm, Children
 from keras_caps.ops.vectors import agreement, pooled
 from keras_caps.ops.votes import Routed, Votes
@@ -25,7 +25,7 @@ def _standardized(x: Tensor, axis: int, epsilon: float) -> Tensor:
 class InvertedAttention(Algorithm):
     """It takes the layer norm's `gamma` and `beta`, each `[dim]`.
 
-    Its activations are all 1. Adding `0 * pose` to them passes NaN on.
+    Its activations are all 1, or NaN where the pose is.
     """
 
     iterations: int
@@ -45,7 +45,7 @@ class InvertedAttention(Algorithm):
             if remaining:
                 query = pose / math.sqrt(gamma.shape[0])
                 logits = agreement(votes, query)
-        return pose, 1 + 0 * ops.sum(pose, axis=-1), couplings
+        return pose, terms.full_like(ops.sum(pose, axis=-1), 1), couplings
 
     def portable(self, votes: Votes, gamma: Tensor, beta: Tensor) -> Routed:
         gamma, beta = ops.expand_dims(gamma, -1), ops.expand_dims(beta, -1)
@@ -58,7 +58,7 @@ class InvertedAttention(Algorithm):
         def couplings() -> Tensor:
             return votes.couplings(ops.zeros_like(pose) if query is None else query)
 
-        return Routed(pose, 1 + 0 * ops.sum(pose, axis=1), couplings)
+        return Routed(pose, terms.full_like(ops.sum(pose, axis=1), 1), couplings)
 
     def kernels(self) -> Any:
         from keras_caps.ops.routings import inverted_attention_kernel
