@@ -20,7 +20,6 @@ import pandas as pd
 from speed.names import CASES, EMPTY, OURS
 
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}
-PARTS = ("speed", "single", "predict", "threads", "tasks", "onnx", "memory", "scaling")
 # These parts put a baseline into a model as it is traced, and PyTorch traces nothing.
 ONLY_ON = {"onnx": ["tensorflow"], "predict": ["tensorflow", "jax"]}
 # `speed/__init__.py` reads the first of these for the kernels.
@@ -214,6 +213,12 @@ def scaling(backend: str, flags: argparse.Namespace) -> pd.DataFrame:
     return pd.concat(tables)
 
 
+PARTS = {
+    part.__name__: part
+    for part in (speed, single, predict, threads, tasks, onnx, memory, scaling)
+}
+
+
 def main() -> None:
     installed = [name for name in MODES if importlib.util.find_spec(name)]
     parser = argparse.ArgumentParser(
@@ -242,15 +247,11 @@ def main() -> None:
     plt.switch_backend("agg")
     if flags.avx2:
         os.environ |= WITHOUT_AVX512
-    parts = {
-        part.__name__: part
-        for part in (speed, single, predict, threads, tasks, onnx, memory, scaling)
-    }
     for backend in flags.backends:
         for name in flags.parts:
             if backend not in ONLY_ON.get(name, MODES):
                 continue
-            table = parts[name](backend, flags)
+            table = PARTS[name](backend, flags)
             table.to_csv(flags.out / f"{name}-{backend}.csv", index=False)
 
 

@@ -23,8 +23,8 @@ from benchmarks.speed.cases import Case, make_case
 from benchmarks.speed.names import CASES, OURS, SPECS
 from benchmarks.speed.race import (
     Row,
+    checked_error,
     interleaved,
-    largest_error,
     modes,
     race,
     seconds_of,
@@ -155,9 +155,7 @@ def _served(
 ) -> list[Row]:
     """Times one example, in a step for each contender and mode."""
     ours, *others = (step() for step in steps.values())
-    error = max(largest_error(ours, other) for other in others)
-    if not error < 1e-2:
-        raise SystemExit(f"{name} differs from its baseline by {error}")
+    error = max(checked_error(f"A contender in {name}", ours, x) for x in others)
     row = {"case": name, "batch": 1, "error": error}
     return [
         row | {"contender": who, "mode": mode, "run": run, "ms": ms}

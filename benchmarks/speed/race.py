@@ -57,6 +57,14 @@ def largest_error(results: list, reference: list) -> float:
     return float(np.max(errors))
 
 
+def checked_error(name: str, results: list, reference: list) -> float:
+    """The largest error. It ends the benchmark if two contenders disagree."""
+    error = largest_error(results, reference)
+    if not error < 1e-2:
+        raise SystemExit(f"{name} differs from {OURS} by {error}")
+    return error
+
+
 def modes(case: Case, contender: str) -> tuple[str, ...]:
     if contender == OURS or backend.on_accelerator():
         return MODES
@@ -90,9 +98,7 @@ def race(case: Case, backward: bool, seconds: float, runs: int = 1) -> list[Row]
             steps[name] = _step(function, case, mode, backward)
             results = steps[name]()
             reference = reference or results
-            error = largest_error(results, reference)
-            if not error < 1e-2:
-                raise SystemExit(f"{contender} ({mode}) differs from {OURS} by {error}")
+            error = checked_error(f"{contender} ({mode})", results, reference)
             rows[name] = {"contender": contender, "mode": mode, "error": error}
             rows[name]["path"] = case.routing.path_taken
     if not backward and "graph" in MODES:
